@@ -1,0 +1,1 @@
+"""The plain XLA backend: the default without a TPU."""
