@@ -1,0 +1,54 @@
+"""The environment, markers and fixtures of every test. `make test-tpu` sets BSATTN_TEST_TPU=1."""
+
+import importlib.util
+import os
+
+ON_TPU = os.environ.get("BSATTN_TEST_TPU") == "1"
+
+# All of this is read when jax, torch_xla or libtpu loads.
+if ON_TPU:
+    os.environ["PJRT_DEVICE"] = "TPU"
+else:
+    os.environ["PJRT_DEVICE"] = "CPU"
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # else libtpu asks a cloud metadata server what host this is
+os.environ["JAX_PLATFORMS"] = "cpu"  # for the tests' own use of JAX; the library does not need it
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+INSTALLED = {
+    "xla": importlib.util.find_spec("torch_xla") is not None,
+    "libtpu": importlib.util.find_spec("libtpu") is not None,
+    "cuda": torch.cuda.is_available(),
+    "torch_tpu": importlib.util.find_spec("torch_tpu") is not None,
+    "torchax": importlib.util.find_spec("torchax") is not None,
+}
+
+if INSTALLED["xla"]:
+    import torch_xla
+
+    # Autograd sizes its device queues at the first backward, so a CPU backward before this line would
+    # break every later one on xla. torch.utils.checkpoint looks for the module torch.xla.
+    torch_xla.device()
+    torch._register_device_module("xla", torch_xla)
+
+DEVICES = ["cpu", pytest.param("xla", marks=pytest.mark.xla)]
+if INSTALLED["cuda"]:
+    DEVICES.append(pytest.param("cuda", marks=pytest.mark.cuda))
+
+
+def pytest_configure(config):
+    for name in INSTALLED:
+        config.addinivalue_line("markers", f"{name}: skipped where {name} is not available")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name, installed in INSTALLED.items():
+            if not installed and item.get_closest_marker(name):
+                item.add_marker(pytest.mark.skip(reason=f"{name} is not available"))
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.device(request.param)

@@ -1,0 +1,78 @@
+"""CPU tensors: JAX reads torch's memory and torch reads JAX's, through DLPack."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import torch
+from jax._src import config
+from jax._src.lib import _jax
+
+from jax_kernels.target import Target
+from torch_bsattn._transports import isolation
+from torch_bsattn._transports.signature import (
+    CACHE_SIZE,
+    JaxFunction,
+    Signature,
+    abstract_arrays,
+    bind,
+    signature_of,
+)
+
+ALIGNMENT = 64  # bytes; XLA's kernels assume it
+
+_HOST = Target("cpu")
+
+
+def target(tensor: torch.Tensor) -> Target:
+    return _HOST
+
+
+def call(
+    fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    return run(isolation.cpu_device(), fn, static, target, tensors)
+
+
+def run(
+    device: Any, fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    """Runs `fn` on the JAX device that holds the tensors' memory."""
+    executable = _compile(fn, static, target, signature_of(tensors), device)
+    with isolation.backends_held_back(), config.debug_nans(False), config.debug_infs(False):
+        results = executable(*[to_jax(tensor, device) for tensor in tensors])
+        # JAX may still be reading the inputs, and torch is free to change them once we return.
+        return tuple([to_torch(result.block_until_ready()) for result in results])
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _compile(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any) -> Any:
+    with isolation.tracing():
+        arrays = abstract_arrays(signature, jax.sharding.SingleDeviceSharding(device))
+        # Without keep_unused, a function that reads none of its inputs would not know its device.
+        return jax.jit(bind(fn, static, target), keep_unused=True).lower(*arrays).compile()
+
+
+def to_jax(tensor: torch.Tensor, device: Any) -> jax.Array:
+    # jax.dlpack.from_dlpack would look the device up among JAX's backends, and costs ten times as much.
+    return _jax.dlpack_managed_tensor_to_buffer(torch.utils.dlpack.to_dlpack(row_major(tensor)), device, None)
+
+
+def to_torch(array: jax.Array) -> torch.Tensor:
+    return torch.utils.dlpack.from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array, None))
+
+
+def row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's own memory if JAX would read it rightly, else a copy.
+
+    JAX refuses gaps and repeats, before 0.10 reads a transposed tensor as if it were not, and knows
+    nothing of torch's lazy negation.
+    """
+    if not tensor.is_contiguous() or tensor.is_neg() or tensor.data_ptr() % ALIGNMENT:
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+    if 1 in tensor.shape or 0 in tensor.shape:  # torch leaves the strides of such axes arbitrary
+        tensor = tensor.detach().view(-1).view(tensor.shape)
+    return tensor

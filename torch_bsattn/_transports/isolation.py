@@ -1,0 +1,85 @@
+"""Use JAX without starting its backends and without depending on its user's configuration.
+
+JAX's first operation starts every backend that it can find, which on a TPU host takes the chip from
+torch. Restricting `jax_platforms` would prevent that, but for the whole process and for good, and
+torch_xla's own Pallas kernels and torchax need JAX to see the TPU. So we keep a client of our own, and
+show it to JAX as the only backend for as long as we work, unless JAX has been started by someone else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src import config, xla_bridge
+from jax._src.lib import xla_client
+
+# All of these are thread-local, and change what a function traces to.
+_TRACING_DEFAULTS = (
+    (config.enable_x64, False),
+    (config.default_matmul_precision, None),
+    (config.numpy_rank_promotion, "allow"),
+    (config.numpy_dtype_promotion, "standard"),
+    (config.default_prng_impl, "threefry2x32"),
+    (config.threefry_partitionable, True),
+    (config.disable_jit, False),
+    (config.debug_nans, False),
+    (config.debug_infs, False),
+    (config.transfer_guard, "allow"),
+)
+
+_lock = threading.RLock()
+_borrowers = 0
+
+
+@functools.cache
+def _cpu_client() -> Any:
+    # Every result is awaited at once, so a hop to a dispatch thread would only add latency.
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def cpu_device() -> Any:
+    """The host, as a device of our own client."""
+    with _lock:
+        return _cpu_client().local_devices()[0]
+
+
+@contextlib.contextmanager
+def backends_held_back() -> Iterator[None]:
+    """Inside, JAX starts no backend. Afterwards it is as free to start them as it was before."""
+    global _borrowers
+    with _lock, xla_bridge._backend_lock:
+        borrowing = _borrowers > 0 or not xla_bridge._backends
+        if borrowing:
+            _borrowers += 1
+            xla_bridge._backends["cpu"] = xla_bridge._default_backend = _cpu_client()
+    try:
+        yield
+    finally:
+        if borrowing:
+            with _lock:
+                _borrowers -= 1
+                if not _borrowers:
+                    _forget_backends()
+
+
+def _forget_backends() -> None:
+    with xla_bridge._backend_lock:
+        xla_bridge._backends.clear()
+        xla_bridge._default_backend = None
+    for lookup in (xla_bridge.get_backend, xla_bridge.local_devices, xla_bridge.process_count):
+        lookup.cache_clear()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """The context in which to trace, lower and compile: JAX's defaults, with eager work on the host."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(backends_held_back())
+        stack.enter_context(config.default_device(cpu_device()))
+        for option, value in _TRACING_DEFAULTS:
+            stack.enter_context(option(value))
+        yield
