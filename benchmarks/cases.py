@@ -1,0 +1,116 @@
+"""The attention problems of the TPU benchmark: bf16, heads of 128, figures per query head of one example."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+HEAD_DIM = 128
+# bf16 FLOP/s. v6e's matrix unit is 256 wide, so a head of 128 fills half of its 918e12.
+USABLE_FLOPS = {"v5e": 197e12, "v6e": 459e12}
+MATMULS = 7  # two forward, five backward
+DOCUMENT_LENGTHS = (200, 4000)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Either scattered blocks, or a causal band with optional global tokens or documents."""
+
+    name: str
+    length: int
+    batch: int = 1
+    heads: int = 8
+    kv_heads: int = 8
+    window: int | None = None  # keys that a query sees, its own included
+    global_tokens: int = 0  # these see, and are seen by, every token
+    block_size: int | None = None
+    density: float = 0.1  # of the blocks
+    documents: bool = False
+    seed: int = 0
+
+    @property
+    def q_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.heads, self.length, HEAD_DIM
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.kv_heads, self.length, HEAD_DIM
+
+    @cached_property
+    def layout(self) -> np.ndarray:
+        """bool [blocks, blocks]: the diagonal, so that no row is empty, and random others up to `density`."""
+        assert self.block_size is not None
+        blocks = self.length // self.block_size
+        priority = np.random.RandomState(self.seed).rand(blocks, blocks) - np.eye(blocks)
+        return priority <= np.sort(priority, axis=None)[max(round(self.density * blocks**2), blocks) - 1]
+
+    @cached_property
+    def document_ids(self) -> np.ndarray:
+        """int32 [batch, length]: packed documents of uniformly random lengths, the last one cut short."""
+        shortest, longest = DOCUMENT_LENGTHS
+        count = self.length // shortest + 1
+        lengths = np.random.RandomState(self.seed).randint(shortest, longest + 1, (self.batch, count))
+        return np.stack([np.repeat(np.arange(count, dtype=np.int32), row)[: self.length] for row in lengths])
+
+    def mask(self, device: Any = "cpu") -> Any:
+        """The `torch_bsattn.Mask`, with any tensors on `device`."""
+        import torch
+
+        from torch_bsattn import masks
+
+        if self.block_size:
+            return masks.from_blocks(torch.from_numpy(self.layout).to(device), self.block_size)
+        mask = masks.sliding_window(left=self.window - 1) if self.window else masks.causal()
+        if self.global_tokens:
+            mask = mask | masks.global_tokens(self.global_tokens)
+        if self.documents:
+            mask = mask & masks.documents(torch.from_numpy(self.document_ids).to(device))
+        return mask
+
+    def attends(self, q: Any, kv: Any) -> Any:
+        """The mask, documents aside, at broadcastable positions; a band takes JAX arrays too."""
+        if self.block_size:
+            return self.layout[q // self.block_size, kv // self.block_size]
+        seen = kv <= q
+        if self.window:
+            seen = seen & (kv > q - self.window)
+        if self.global_tokens:
+            seen = seen | (q < self.global_tokens) | (kv < self.global_tokens)
+        return seen
+
+    @cached_property
+    def pairs(self) -> float:
+        """Attended (query, key) pairs of one head, averaged over the batch."""
+        if self.block_size:
+            return float(self.layout.sum() * self.block_size**2)
+        q = np.arange(self.length)
+        first = np.maximum(q - (self.window or self.length) + 1, 0)[None]
+        if self.documents:
+            assert not self.global_tokens
+            first = np.maximum(first, [np.searchsorted(ids, ids) for ids in self.document_ids])
+        keys = q + 1 - first + np.minimum(first, self.global_tokens)
+        return float(np.where(q < self.global_tokens, self.length, keys).sum(axis=1).mean())
+
+    def floor_us(self, chip: str) -> float:
+        """Forward and backward of one head, were the matrix unit always busy with attended pairs alone."""
+        return self.pairs * MATMULS * 2 * HEAD_DIM / USABLE_FLOPS[chip] * 1e6
+
+    def per_head_us(self, seconds: float) -> float:
+        return seconds * 1e6 / (self.batch * self.heads)
+
+
+CASES = {
+    case.name: case
+    for case in (
+        Case("causal_8k", 8192),
+        Case("window_32k", 32768, window=1024),
+        Case("window_global_16k", 16384, window=1024, global_tokens=128),
+        Case("random128_16k", 16384, block_size=128),
+        Case("random512_16k", 16384, block_size=512),
+        Case("gqa_window_32k", 32768, heads=32, window=1024),
+        Case("documents_32k", 32768, batch=4, documents=True),
+    )
+}
