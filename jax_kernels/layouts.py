@@ -1,0 +1,47 @@
+"""Block layouts that are derived rather than given."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_kernels import limits
+from jax_kernels.predicate import Array
+
+
+def listed(indices: Array, kv_blocks: int) -> Array:
+    """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
+    limits.check_table("a layout of blocks", math.prod(indices.shape[:-1]) * kv_blocks)
+    return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """One output of SplitMix64 for each state. Trained models depend on these bits: never change them."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def bigbird(
+    q_blocks: int, kv_blocks: int, window_blocks: int, global_blocks: int, random_blocks: int, seed: int
+) -> np.ndarray:
+    """bool [q_blocks, kv_blocks]. A row's random blocks are distinct, and outside its window and the globals."""
+    limits.check_table("BigBird's layout of blocks", q_blocks * kv_blocks)
+    rows, columns = np.arange(q_blocks), np.arange(kv_blocks)
+    first = rows[:, None] - window_blocks // 2
+    layout = (columns >= first) & (columns < first + window_blocks)
+    layout[:global_blocks] = True
+    layout[:, :global_blocks] = True
+
+    missing = np.minimum(random_blocks, kv_blocks - layout.sum(1))
+    state = _mix(_mix(np.array([seed % 2**64], np.uint64)) + rows.astype(np.uint64))
+    while missing.any():
+        state = _mix(state)
+        drawn = (state % np.uint64(kv_blocks)).astype(np.int64)
+        accepted = (missing > 0) & ~layout[rows, drawn]
+        layout[rows[accepted], drawn[accepted]] = True
+        missing -= accepted
+    return layout

@@ -1,0 +1,17 @@
+"""The stated limits. docs/limits.md gives their reasons."""
+
+from __future__ import annotations
+
+MAX_LENGTH = 1 << 22
+MAX_HEAD_WIDTH = 256
+MAX_SHIFT = 1 << 28  # a position, a few shifts and a window must add up within int32
+TABLE_BYTES = 1 << 30  # any one table that is quadratic in tiles, blocks or tokens
+
+
+def check_table(what: str, size_bytes: int) -> None:
+    if size_bytes > TABLE_BYTES:
+        raise ValueError(
+            f"this mask needs {size_bytes / 2**30:.2f} GiB for {what}, over the limit of "
+            f"{TABLE_BYTES / 2**30:g} GiB; use larger blocks, share the mask between heads or examples, "
+            "or pass fewer examples or tokens in one call."
+        )
