@@ -1,0 +1,55 @@
+"""Checks of single arguments, shared by the public functions."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+
+import torch
+from torch import Tensor
+
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def integer(name: str, value: object, low: int | None = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass an int.")
+    number = operator.index(value)
+    if low is not None and number < low:
+        raise ValueError(f"{name} is {number}; pass {low} or more.")
+    return number
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass True or False.")
+    return value
+
+
+def dense_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(
+            f"{name} is a nested or sparse tensor; pass a dense one, and describe its structure by a mask."
+        )
+    return value
+
+
+def tensor(name: str, value: object, kind: str, ranks: tuple[int, ...], shapes: str) -> Tensor:
+    """`kind` is "bool" or "integer"; `shapes` says in words what `ranks` allows."""
+    value = dense_tensor(name, value)
+    if value.dtype not in ((torch.bool,) if kind == "bool" else INTEGERS):
+        cast = "bool" if kind == "bool" else "long"
+        raise TypeError(f"{name} has dtype {value.dtype} but must be {kind}; convert it with `.{cast}()`.")
+    if value.dim() not in ranks:
+        raise ValueError(f"{name} has shape {list(value.shape)}; pass {shapes}.")
+    return value
+
+
+def block_sizes(value: object) -> tuple[int, int]:
+    """(queries, keys) in a block, from one size or a pair."""
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        return integer("block_size", value[0], 1), integer("block_size", value[1], 1)
+    size = integer("block_size", value, 1)
+    return size, size

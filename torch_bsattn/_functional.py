@@ -1,0 +1,102 @@
+"""The public attention function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bsattn import _arguments, _checks, _dropout, _score_mod, masks
+from torch_bsattn._autograd import Attention
+from torch_bsattn._mask import Mask
+from torch_bsattn._mask_inputs import as_mask
+from torch_bsattn._operands import prepare
+
+
+def block_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Mask | Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """`scaled_dot_product_attention`, exact per element, at the cost of the mask's non-empty tiles.
+
+    Args:
+        query: [B, H, Lq, D], in float32, bfloat16 or float16.
+        key: [B, Hkv, Lkv, D].
+        value: [B, Hkv, Lkv, Dv].
+        attn_mask: a `Mask`, a FlexAttention `BlockMask` or a bool tensor. True means attend. A query with no
+            key gives 0.
+        dropout_p: the share of attention weights to drop, whether or not gradients are on.
+        is_causal: also require `kv <= q`, counted from the upper left. To decode, use `Mask.shift`.
+        scale: of the scores; `D ** -0.5` by default.
+        enable_gqa: let Hkv be a divisor of H.
+        softcap: turns each score into `softcap * tanh(score / softcap)`.
+        sinks: [H], one more logit in each head's softmax, which has no value.
+        score_mod: FlexAttention's `(score, b, h, q_idx, kv_idx) -> score`, applied after the softcap.
+        return_lse: also return each query's log-sum-exp, float32 [B, H, Lq]. It is differentiable.
+        backend: "auto", "pallas_tpu", "pallas_gpu" or "xla". Away from its device a Pallas backend runs in
+            the interpreter.
+
+    Returns:
+        The output [B, H, Lq, Dv], or (output, lse).
+    """
+    query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
+    sizes = _checks.check_inputs(query, key, value, _arguments.flag("enable_gqa", enable_gqa))
+    scale, softcap, dropout_p = _checks.check_numbers(scale, softcap, dropout_p)
+    _checks.check_backend(backend)
+    _arguments.flag("return_lse", return_lse)
+    if sinks is not None:
+        _checks.check_sinks(sinks, query)
+        sinks = sinks.float()
+
+    mask = intersect(as_mask(attn_mask), masks.causal() if _arguments.flag("is_causal", is_causal) else None)
+    mask_source, mask_operands = ("true", ()) if mask is None else (mask._source, mask._operands)
+    mod_source, mod_operands = _score_mod.lower(score_mod)
+    operands = prepare(mask_operands + mod_operands, sizes, query.device)
+    if dropout_p:
+        operands.append(_dropout.draw_seed(query.device))
+
+    static = (
+        mask_source,
+        f'["from", {len(mask_operands)}, {mod_source}]',
+        scale,
+        softcap,
+        dropout_p,
+        backend,
+    )
+    out, lse = Attention.apply(static, query, *_distinct(query, key, value), sinks, *operands)
+    return (out, lse) if return_lse else out
+
+
+def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
+    if first is None:
+        return second
+    return first if second is None else first & second
+
+
+def _autocast(name: str, tensor: Tensor) -> Tensor:
+    """Follows autocast as `scaled_dot_product_attention` does."""
+    kind = _arguments.dense_tensor(name, tensor).device.type
+    if kind != "meta" and tensor.dtype in _checks.FLOATS and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def _distinct(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """torch.compile refuses to pass one tensor to an autograd Function twice."""
+    return key.view_as(key) if key is query else key, value.view_as(
+        value
+    ) if value is query or value is key else value

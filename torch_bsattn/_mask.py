@@ -1,0 +1,124 @@
+"""The Mask: an expression in the text that `jax_kernels.source` reads, and the tensors that it names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jax_kernels import inspection
+from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+from torch_bsattn import _arguments, _transports
+from torch_bsattn._operands import Operand, Sizes, as_offsets, prepare
+
+
+class Mask:
+    """Says which queries attend to which keys. Build one with `torch_bsattn.masks`; combine with `&`, `|`, `~`.
+
+    Its structure never changes. Its tensors are read at each forward, and the backward uses those values.
+    """
+
+    # Plain strings and tuples, so that torch.compile can trace a mask's construction and a worker process
+    # can build and pickle one without starting JAX.
+    def __init__(self, label: str, source: str, operands: tuple[Operand, ...] = ()) -> None:
+        self._label = label
+        self._source = source
+        self._operands = operands
+
+    def __and__(self, other: Mask) -> Mask:
+        return self._combine("and", "&", other)
+
+    def __or__(self, other: Mask) -> Mask:
+        return self._combine("or", "|", other)
+
+    def __invert__(self) -> Mask:
+        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands)
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`."
+        )
+
+    def __repr__(self) -> str:
+        return f"Mask({self._label})"
+
+    def shift(self, q_offset: int | Tensor) -> Mask:
+        """The mask as seen at `(q + q_offset, kv)`, for queries that start at `q_offset`, as in decoding.
+
+        The offset is an int, or an integer tensor of shape [] or [B]; a new one never recompiles. The mask's
+        query-side tensors then span absolute positions, and a query outside them attends to nothing.
+        """
+        if isinstance(q_offset, Tensor):
+            offsets = _arguments.tensor("q_offset", q_offset, "integer", (0, 1), "[] or [batch]")
+        else:
+            if isinstance(q_offset, (bool, float)) or not hasattr(q_offset, "__index__"):
+                raise TypeError(f"q_offset is a {type(q_offset).__name__}; pass an int or an integer tensor.")
+            if abs(q_offset) > MAX_SHIFT:
+                raise ValueError(f"q_offset is {q_offset}; pass one between -{MAX_SHIFT} and {MAX_SHIFT}.")
+            # Not 0-d: torch_xla would turn a scalar 0 or 1 into a constant of the graph.
+            offsets = torch.full((1,), q_offset, dtype=torch.int32, device="cpu")
+        axes, index = (("batch",), ', "b"') if offsets.dim() else ((), "")
+        operands = tuple([operand.changed(operand.tensor, shifted=True) for operand in self._operands])
+        shown = "offset" if isinstance(q_offset, Tensor) or torch.compiler.is_compiling() else q_offset
+        return Mask(
+            f"({self._label}).shift({shown})" if self._label[0] == "~" else f"{self._label}.shift({shown})",
+            f'["shift", ["take", {len(operands)}{index}], {self._source}]',
+            (*operands, Operand(offsets, "q_offset", axes, as_offsets)),
+        )
+
+    def to_dense(self, batch: int, heads: int, q_len: int, kv_len: int) -> Tensor:
+        """The mask as a bool tensor [batch, heads, q_len, kv_len], on its tensors' device."""
+        sizes = _sizes(batch, heads, q_len, kv_len)
+        if 0 in sizes:
+            return torch.zeros(sizes, dtype=torch.bool, device=self._device())
+        return self._inspect(inspection.dense, sizes)[0].expand(sizes).contiguous()
+
+    def density(self, batch: int, heads: int, q_len: int, kv_len: int) -> float:
+        """The exact share of pairs that attend, counted without a dense mask."""
+        sizes = _sizes(batch, heads, q_len, kv_len)
+        if 0 in sizes:
+            return 0.0
+        counts = self._inspect(inspection.pair_counts, sizes)[0].cpu()
+        return int(counts.sum(dtype=torch.int64)) / (counts.shape[0] * counts.shape[1] * q_len * kv_len)
+
+    def _combine(self, op: str, symbol: str, other: Mask) -> Mask:
+        if not isinstance(other, Mask):
+            raise TypeError(
+                f"cannot combine a Mask with a {type(other).__name__}; build both sides with torch_bsattn.masks."
+            )
+        return Mask(
+            f"({self._label} {symbol} {other._label})",
+            f'["{op}", {self._source}, ["from", {len(self._operands)}, {other._source}]]',
+            self._operands + other._operands,
+        )
+
+    def _device(self) -> torch.device:
+        devices = (operand.tensor.device for operand in self._operands)
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _inspect(self, fn: Callable[..., Any], sizes: Sizes) -> tuple[Tensor, ...]:
+        # A transport takes its device from the tensors, so there must be one.
+        operands = prepare(self._operands, sizes, self._device()) or [torch.zeros(1, device="cpu")]
+        return _transports.call(fn, inspection.View(self._source, *sizes), operands)
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
+        operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)
+        return Mask(self._label, self._source, operands)
+
+
+def _sizes(*values: int) -> Sizes:
+    sizes = Sizes(
+        *(_arguments.integer(name, value) for name, value in zip(Sizes._fields, values, strict=True))
+    )
+    check_lengths(sizes)
+    return sizes
+
+
+def check_lengths(sizes: Sizes) -> None:
+    if sizes.q_len > MAX_LENGTH or sizes.kv_len > MAX_LENGTH:
+        raise ValueError(
+            f"{sizes.q_len} queries on {sizes.kv_len} keys is past the limit of {MAX_LENGTH} tokens a side; "
+            "split the sequence, and merge the parts by their `return_lse`."
+        )

@@ -1,0 +1,110 @@
+"""The tensors that a mask holds: which sizes fit a call, and the form in which the kernels get them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+
+
+class Operand(NamedTuple):
+    """`axes` names what each axis of `tensor` runs over:
+
+    - "batch", "heads": the call's, or 1;
+    - "q", "kv": that side's tokens in blocks of `block_size`; "q?" and "kv?" may also be 1; "both" is both;
+    - "any": whatever.
+    """
+
+    tensor: Tensor
+    name: str
+    axes: tuple[str, ...]
+    convert: Callable[[Tensor], Tensor]  # to a new tensor, of a dtype that a transport carries
+    block_size: tuple[int, int] = (1, 1)
+    shifted: bool = False  # its query axis then spans absolute positions, and may have any length
+
+    def changed(self, tensor: Tensor, shifted: bool) -> Operand:
+        return Operand(tensor, self.name, self.axes, self.convert, self.block_size, shifted)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_one_word(ids: Tensor) -> Tensor:
+    return ids.to(torch.int32, copy=True).unsqueeze(0)
+
+
+def as_two_words(ids: Tensor) -> Tensor:
+    """Integers as int32 [2, ...], equal in both words exactly where they were equal."""
+    ids = ids.to(torch.int64)
+    high = torch.div(ids, 2**32, rounding_mode="floor")  # torch_xla's >> drops the sign
+    return torch.stack([ids - high * 2**32 - 2**31, high]).to(torch.int32)
+
+
+def as_offsets(offsets: Tensor) -> Tensor:
+    """Saturates rather than wraps, so that a huge value stays out of range."""
+    return offsets.to(torch.int64).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
+
+
+def block_lookup(table: str, rank: int, block_size: tuple[int, int]) -> str:
+    """The source that reads a layout [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H]."""
+    rows, columns = min(block_size[0], MAX_LENGTH), min(block_size[1], MAX_LENGTH)
+    leading = ("", '"h", ', '"b", "h", ')[rank - 2]
+    element = f'["take", {table}, {leading}["floordiv", "q", {rows}], ["floordiv", "kv", {columns}]]'
+    return f'["spans", ["mul", ["size", {table}, -2], {rows}], {element}]'
+
+
+def prepare(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
+    """Snapshots of the values on `device`, so that a later change cannot reach the backward."""
+    for operand in operands:
+        _check(operand, sizes, device)
+    return [operand.convert(operand.tensor.detach()).to(device) for operand in operands]
+
+
+def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
+    tensor, name = operand.tensor, operand.name
+    if tensor.device.type != "cpu" and tensor.device != device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but the query is on {device}; move it there, or to the CPU."
+        )
+    if tensor.dim() != len(operand.axes):
+        raise ValueError(
+            f"{name} was reshaped to {list(tensor.shape)} after the mask was built; build it again."
+        )
+    for axis, size in zip(operand.axes, tensor.shape):  # noqa: B905 - dynamo
+        if axis == "batch" and size != 1 and size != sizes.batch:
+            raise ValueError(
+                f"{name} has batch size {size} but the query has {sizes.batch}; pass {sizes.batch} or 1."
+            )
+        if axis == "heads" and size != 1 and size != sizes.heads:
+            raise ValueError(
+                f"{name} has {size} heads but the query has {sizes.heads}; pass {sizes.heads} or 1."
+            )
+        if axis in ("q?", "kv?") and size == 1:
+            continue
+        if axis in ("kv", "kv?", "both"):
+            _check_length(name, size, operand.block_size[1], sizes.kv_len, "keys", "")
+        if axis in ("q", "q?", "both") and not operand.shifted:
+            hint = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
+            _check_length(name, size, operand.block_size[0], sizes.q_len, "queries", hint)
+
+
+def _check_length(name: str, size: int, block: int, length: int, side: str, hint: str) -> None:
+    wanted = (length + block - 1) // block
+    if size != wanted:
+        made = f"{size} {side}" if block == 1 else f"{size * block} {side} ({size} blocks of {block})"
+        remedy = f"{length} {side}" if block == 1 else f"{wanted} blocks"
+        raise ValueError(
+            f"{name} covers {made} but the call has {length}; build the mask for {remedy}.{hint}"
+        )

@@ -1,0 +1,109 @@
+"""The forward and backward as PyTorch operators, which compilers and transforms treat as opaque."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jax_kernels import ops
+from torch_bsattn import _transports
+
+# The fields of `ops.Options`, but for `has_sinks`.
+_STATIC = "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend"
+_INPUTS = "Tensor query, Tensor key, Tensor value"
+_EXTRAS = "Tensor? sinks, Tensor[] operands"
+_RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse"
+
+
+def _call(
+    fn: Callable[..., Any],
+    tensors: Sequence[Tensor],
+    sinks: Tensor | None,
+    operands: list[Tensor],
+    static: Any,
+) -> tuple[Tensor, ...]:
+    options = ops.Options(*static, has_sinks=sinks is not None)  # type: ignore[misc]
+    return _transports.call(fn, options, [*tensors, *([] if sinks is None else [sinks]), *operands])
+
+
+def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty((*query.shape[:3], value.shape[3])), query.new_empty(
+        query.shape[:3], dtype=torch.float32
+    )
+
+
+def _blank_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return (
+        *(x.new_empty(x.shape) for x in (query, key, value)),
+        query.new_empty(query.shape[:2], dtype=torch.float32),
+    )
+
+
+@torch.library.custom_op(
+    "torch_bsattn::attention",
+    mutates_args=(),
+    schema=f"({_INPUTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor)",
+)
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, operands: list[Tensor], *static: Any
+) -> tuple[Tensor, ...]:
+    """(out, lse)."""
+    if query.numel() and key.numel():
+        return _call(ops.forward, (query, key, value), sinks, operands, static)
+    out, lse = _blank_results(query, key, value)
+    return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
+
+
+@torch.library.custom_op(
+    "torch_bsattn::attention_backward",
+    mutates_args=(),
+    schema=f"({_INPUTS}, {_RESULTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+def backward(*args: Any) -> tuple[Tensor, ...]:
+    """The gradients of query, key and value, and that of the sinks in each example, [B, H]."""
+    tensors, (sinks, operands, *static) = args[:7], args[7:]
+    query, key, *_, d_lse = tensors
+    if not (query.numel() and key.numel()):
+        return (*(x.new_zeros(x.shape) for x in tensors[:3]), d_lse.sum(-1))
+    grads = _call(ops.backward, tensors, sinks, operands, static)
+    return grads if sinks is not None else (*grads, d_lse.new_zeros(query.shape[:2]))
+
+
+def _batching_rule(op: Any, batched_count: int) -> Callable[..., Any]:
+    """The op's first `batched_count` arguments, and all its results, have the examples on their first axis."""
+
+    def rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        def leading(tensor: Tensor, dim: int | None) -> Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        tensors = list(map(leading, args[:batched_count], in_dims))
+        sinks, operands, *static = args[batched_count:]
+        sinks_dim, operand_dims = in_dims[batched_count : batched_count + 2]
+        mask, score_mod, _, _, dropout_p = static[:5]
+        tells_examples_apart = '"b"' in mask or '"b"' in score_mod or dropout_p
+        if sinks_dim is None and all(dim is None for dim in operand_dims) and not tells_examples_apart:
+            merged = op(*(tensor.flatten(0, 1) for tensor in tensors), sinks, operands, *static)
+            results = tuple(result.unflatten(0, tensors[0].shape[:2]) for result in merged)
+        else:
+            calls = [
+                op(
+                    *(tensor[i] for tensor in tensors),
+                    None if sinks is None else leading(sinks, sinks_dim)[i],
+                    [operand[i] for operand in map(leading, operands, operand_dims)],
+                    *static,
+                )
+                for i in range(info.batch_size)
+            ]
+            results = tuple(map(torch.stack, zip(*calls, strict=True)))
+        return results, (0,) * len(results)
+
+    return rule
+
+
+forward.register_fake(_blank_results)
+backward.register_fake(_blank_gradients)
+forward.register_vmap(_batching_rule(forward, 3))
+backward.register_vmap(_batching_rule(backward, 7))

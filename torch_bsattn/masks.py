@@ -1,0 +1,124 @@
+"""Masks to build attention patterns from. True means attend; combine them with `&`, `|` and `~`."""
+
+import torch as _torch
+
+from torch_bsattn import _arguments, _operands
+from torch_bsattn._mask import Mask as _Mask
+from torch_bsattn._operands import Operand as _Operand
+
+__all__ = ["bigbird", "causal", "documents", "from_blocks", "global_tokens", "key_padding", "sliding_window"]
+
+_ENDLESS = 2**30  # further than any two positions lie apart, and short of overflow
+
+
+def causal() -> _Mask:
+    """`kv <= q`."""
+    return _Mask("causal()", '["le", "kv", "q"]')
+
+
+def sliding_window(*, left: int, right: int = 0) -> _Mask:
+    """`q - left <= kv <= q + right`: with `left=1023`, a query sees itself and the 1023 keys before it."""
+    left, right = _arguments.integer("left", left), _arguments.integer("right", right)
+    last = f'["add", "q", {min(right, _ENDLESS)}]' if right else '"q"'
+    return _Mask(
+        f"sliding_window(left={left}, right={right})",
+        f'["and", ["ge", "kv", ["sub", "q", {min(left, _ENDLESS)}]], ["le", "kv", {last}]]',
+    )
+
+
+def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
+    """The query or the key is global: among the first `count` tokens, or True in a bool [L] or [B, L]."""
+    if not isinstance(count_or_bool_tensor, _torch.Tensor):
+        count = _arguments.integer("the count of global tokens", count_or_bool_tensor)
+        end = min(count, _ENDLESS)
+        source = f'["or", ["lt", "q", {end}], ["lt", "kv", {end}]]' if count else "false"
+        return _Mask(f"global_tokens({count})", source)
+    flags = _per_token("global_tokens' tensor", count_or_bool_tensor, "bool")
+    either = f'["or", {_token(0, flags, "q")}, {_token(0, flags, "kv")}]'
+    return _Mask(
+        "global_tokens(flags)",
+        f'["spans", ["size", 0, -1], {either}]',
+        (_Operand(flags, "global_tokens' tensor", _axes(flags, "both"), _operands.copied),),
+    )
+
+
+def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
+    """Tokens with equal ids attend. `ids` is an integer [L] or [B, L], in any order.
+
+    For cross-attention, `kv_ids` gives the keys their own.
+    """
+    ids = _per_token("documents' ids", ids, "integer")
+    keys = ids if kv_ids is None else _per_token("documents' kv_ids", kv_ids, "integer")
+    wide = ids.dtype == _torch.int64 or keys.dtype == _torch.int64
+    convert = _operands.as_two_words if wide else _operands.as_one_word
+    operands: tuple[_Operand, ...] = (
+        _Operand(ids, "documents' ids", _axes(ids, "both" if kv_ids is None else "q"), convert),
+    )
+    if kv_ids is not None:
+        operands += (_Operand(keys, "documents' kv_ids", _axes(keys, "kv"), convert),)
+
+    def same(word: int) -> str:
+        return (
+            f'["eq", {_token(f"0, {word}", ids, "q")}, {_token(f"{len(operands) - 1}, {word}", keys, "kv")}]'
+        )
+
+    equal = f'["and", {same(0)}, {same(1)}]' if wide else same(0)
+    label = "documents(ids)" if kv_ids is None else "documents(ids, kv_ids)"
+    return _Mask(label, f'["spans", ["size", 0, -1], {equal}]', operands)
+
+
+def key_padding(valid: _torch.Tensor) -> _Mask:
+    """Only keys that are True in `valid`, a bool [B, Lkv] or [Lkv]."""
+    valid = _per_token("key_padding's valid", valid, "bool")
+    operand = _Operand(valid, "key_padding's valid", _axes(valid, "kv"), _operands.copied)
+    return _Mask("key_padding(valid)", _token(0, valid, "kv"), (operand,))
+
+
+def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
+    """Whole blocks attend where `layout`, a bool [..., q_blocks, kv_blocks], is True.
+
+    The leading axes broadcast to [B, H]. `block_size` is any size, or (queries, keys). The last block of a
+    side may be short.
+    """
+    shapes = "[q_blocks, kv_blocks], after [heads] or [batch, heads] if they differ"
+    layout = _arguments.tensor("layout", layout, "bool", (2, 3, 4), shapes)
+    sizes = _arguments.block_sizes(block_size)
+    axes = ("batch", "heads", "q", "kv")[4 - layout.dim() :]
+    operand = _Operand(layout, "from_blocks' layout", axes, _operands.copied, sizes)
+    return _Mask(
+        f"from_blocks(layout, {block_size})", _operands.block_lookup("0", layout.dim(), sizes), (operand,)
+    )
+
+
+def bigbird(
+    *, block_size: int, window_blocks: int, global_blocks: int, random_blocks: int, seed: int = 0
+) -> _Mask:
+    """BigBird's pattern of blocks, for any length.
+
+    Each query block sees the `window_blocks` centred on it (3 is itself and both neighbours), the first
+    `global_blocks`, which also see everything, and `random_blocks` others. These depend only on `seed` and
+    the lengths, in every version of this library.
+    """
+    block_size = _arguments.integer("block_size", block_size, 1)
+    window = _arguments.integer("window_blocks", window_blocks)
+    leading = _arguments.integer("global_blocks", global_blocks)
+    random = _arguments.integer("random_blocks", random_blocks)
+    seed = _arguments.integer("seed", seed, None)
+    counts = ", ".join([f"{min(count, _ENDLESS)}" for count in (block_size, window, leading, random)])
+    return _Mask(
+        f"bigbird(block_size={block_size}, window_blocks={window}, global_blocks={leading}, "
+        f"random_blocks={random}, seed={seed})",
+        _operands.block_lookup(f'["bigbird", {counts}, {seed}]', 2, (block_size, block_size)),
+    )
+
+
+def _per_token(name: str, value: object, kind: str) -> _torch.Tensor:
+    return _arguments.tensor(name, value, kind, (1, 2), "[length] or [batch, length]")
+
+
+def _axes(per_token: _torch.Tensor, side: str) -> tuple[str, ...]:
+    return ("batch", side)[2 - per_token.dim() :]
+
+
+def _token(table: int | str, per_token: _torch.Tensor, side: str) -> str:
+    return f'["take", {table}, "b", "{side}"]' if per_token.dim() == 2 else f'["take", {table}, "{side}"]'
