@@ -3,6 +3,7 @@
 import jax
 import jax.export
 
+from jax_kernels import compat
 from torch_bsattn._transports import isolation, libtpu
 
 
@@ -21,5 +22,5 @@ def compile_for(chip, fn, *shape_structs):
 
 
 def _placed(chip, shape_structs):
-    sharding = jax.sharding.SingleDeviceSharding(libtpu.devices(getattr(chip, "name", chip))[0])
+    sharding = compat.single_device_sharding(libtpu.devices(getattr(chip, "name", chip))[0])
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shape_structs)

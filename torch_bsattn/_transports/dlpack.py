@@ -11,6 +11,7 @@ import torch
 from jax._src import config
 from jax._src.lib import _jax
 
+from jax_kernels import compat
 from jax_kernels.target import Target
 from torch_bsattn._transports import isolation
 from torch_bsattn._transports.signature import (
@@ -51,7 +52,7 @@ def run(
 @functools.lru_cache(CACHE_SIZE)
 def _compile(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any) -> Any:
     with isolation.tracing():
-        arrays = abstract_arrays(signature, jax.sharding.SingleDeviceSharding(device))
+        arrays = abstract_arrays(signature, compat.single_device_sharding(device))
         # Without keep_unused, a function that reads none of its inputs would not know its device.
         return jax.jit(bind(fn, static, target), keep_unused=True).lower(*arrays).compile()
 

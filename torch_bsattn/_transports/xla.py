@@ -7,6 +7,7 @@ kernels read torch's own buffers, with no sync.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,9 +16,7 @@ import jax.export
 import torch
 import torch_xla
 from jax._src import config
-from jax._src.interpreters import mlir
 from jax._src.lib import _jax
-from jax._src.lib.mlir import ir
 from torch_xla.core import xla_builder
 
 from jax_kernels.target import Target
@@ -34,6 +33,8 @@ from torch_bsattn._transports.signature import (
 # HloModuleProto.id comes from a process-wide counter and is part of the graph's hash. In a protobuf
 # the last value of a field wins, so this suffix (field 5, value 0) resets it.
 _ZERO_MODULE_ID = b"\x28\x00"
+# HLO has no place for a kernel's name but the call's location, from which profiles and check_tpu read it.
+_KERNEL_CALL = re.compile(r'(kernel_name = "([^"]+)".*) loc\(#\w+\)$', re.MULTILINE)
 
 
 def target(tensor: torch.Tensor) -> Target:
@@ -50,9 +51,7 @@ def runtime_target() -> Target:
             f"torch_xla is running on {device_type}, for which there are no kernels; "
             "set PJRT_DEVICE to TPU or CPU."
         )
-    # Under SPMD a tensor's device is virtual and has no kind, so ask about a physical one.
-    kind = torch_xla._XLAC._xla_device_kind(torch_xla._XLAC._xla_get_runtime_devices()[0])
-    return Target("tpu", libtpu.chip_of_kind(kind))
+    return Target("tpu", libtpu.attached_chip())
 
 
 def call(
@@ -64,14 +63,15 @@ def call(
 
 @functools.lru_cache(CACHE_SIZE)
 def _computation(fn: JaxFunction, static: Hashable, target: Target, signature: Signature) -> tuple[str, Any]:
+    if target.platform == "tpu":
+        libtpu.check_versions()
     bound = bind(fn, static, target)
     # The caller's stack would land in the Mosaic payload, and so in the graph's hash. torch_xla
     # partitions with GSPMD, which cannot read Shardy's annotations.
     with isolation.tracing(), config.traceback_in_locations_limit(0), config.use_shardy_partitioner(False):
         export = jax.export.export(jax.jit(bound, keep_unused=True), platforms=[target.platform])
         exported = export(*abstract_arrays(signature))
-    with mlir.make_ir_context():
-        text = ir.Module.parse(exported.mlir_module()).operation.get_asm(enable_debug_info=False)
-    hlo = _jax.mlir.mlir_module_to_xla_computation(text, use_tuple_args=False, return_tuple=True)
+    module = _KERNEL_CALL.sub(r'\1 loc("\2/pallas_call")', exported.mlir_module())
+    hlo = _jax.mlir.mlir_module_to_xla_computation(module, use_tuple_args=False, return_tuple=True)
     proto = hlo.as_serialized_hlo_module_proto() + _ZERO_MODULE_ID
     return f"bsattn::{bound.__name__}", xla_builder.computation_from_module_proto(bound.__name__, proto)
