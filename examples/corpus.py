@@ -1,0 +1,67 @@
+"""Text files as documents, packed end to end into sequences of bytes."""
+
+from __future__ import annotations
+
+import io
+import random
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import charset_normalizer
+import torch
+
+START = 256  # the token before each document; the others are UTF-8 bytes
+VOCABULARY = 257
+
+
+def standard_library() -> list[Path]:
+    return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+
+
+def read_text(path: Path, encoding: str | None) -> str | None:
+    """The file's text with Unix line ends, or None if it is no text."""
+    only = None if encoding is None else [encoding]
+    match = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=only).best()
+    if match is None:
+        return None
+    if not encoding and not match.encoding.startswith(("ascii", "utf")):
+        print(f"reading {path} as {match.encoding}; if that is wrong, pass --encoding", file=sys.stderr)
+    return io.StringIO(str(match), newline=None).read()
+
+
+def read_documents(paths: Sequence[Path], encoding: str | None = None) -> list[bytes]:
+    """One document for each file. A folder stands for the text files under it that are not hidden."""
+    texts = []
+    for path in paths:
+        if path.is_dir():
+            texts += _texts_under(path, encoding)
+        elif (text := read_text(path, encoding)) is not None:
+            texts.append(text)
+        else:
+            raise ValueError(f"{path} is not {encoding or 'plain'} text; unpack it, or export it as text.")
+    documents = [text.encode() for text in texts if text.strip()]
+    if not documents:
+        raise ValueError(f"found no text in {', '.join(map(str, paths))}; pass files that are not empty.")
+    return documents
+
+
+def _texts_under(folder: Path, encoding: str | None) -> Iterator[str]:
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
+            if (text := read_text(path, encoding)) is not None:
+                yield text
+            else:
+                print(f"skipping {path}, which is not {encoding or 'plain'} text", file=sys.stderr)
+
+
+def batches(documents: Sequence[bytes], batch: int, length: int, seed: int) -> Iterator[torch.Tensor]:
+    """Endless int32 [batch, length + 1], cut at random from the documents laid end to end in a ring."""
+    generator = random.Random(seed)
+    start = torch.tensor([START], dtype=torch.int16)
+    pieces = (torch.frombuffer(bytearray(document), dtype=torch.uint8) for document in documents)
+    ring = torch.cat([part for piece in pieces for part in (start, piece)])
+    while True:
+        firsts = torch.tensor([generator.randrange(len(ring)) for _ in range(batch)])
+        yield ring[(firsts[:, None] + torch.arange(length + 1)) % len(ring)].int()
