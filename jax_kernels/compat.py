@@ -6,7 +6,20 @@ from typing import Any
 
 import jax
 
+from jax_kernels.target import Target
+
+_DEVICE_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
+
 
 def single_device_sharding(device: Any) -> jax.sharding.Sharding:
     make = getattr(jax.sharding, "make_single_device_sharding", None)  # the class is deprecated from 0.12
     return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
+def abstract_mesh(target: Target | None) -> jax.sharding.AbstractMesh:
+    """An empty mesh. Newer Pallas lowers differently for each chip, and reads from the mesh which it is."""
+    if target is None or target.platform != "tpu" or jax.__version_info__ < (0, 11):
+        return jax.sharding.AbstractMesh((), ())
+    describe: Any = jax.sharding.AbstractDevice
+    device = describe(_DEVICE_KINDS.get(target.chip.name, "TPU v4"), target.chip.cores, "tpu")
+    return jax.sharding.AbstractMesh((), (), abstract_device=device)

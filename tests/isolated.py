@@ -15,5 +15,5 @@ def run_python(code, *, cwd=ROOT, **variables):
     environment = {name: value for name, value in environment.items() if value is not None}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr[-4000:]
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-4000:]
     return result.stdout

@@ -4,12 +4,13 @@ import jax
 import jax.export
 
 from jax_kernels import compat
+from jax_kernels.target import CHIPS, Target
 from torch_bsattn._transports import isolation, libtpu
 
 
 def export_for(chip, fn, *shape_structs):
     """`fn` lowered for the TPU, as the splice lowers it; `.mlir_module()` is its text."""
-    with isolation.tracing():
+    with isolation.tracing(Target("tpu", CHIPS.get(chip, chip))):
         return jax.export.export(jax.jit(fn), platforms=["tpu"])(*_placed(chip, shape_structs))
 
 

@@ -18,7 +18,7 @@ import torch
 from jax_kernels.target import Target
 
 # torch device type: module
-_TRANSPORTS = {"cpu": "dlpack", "xla": "xla"}
+_TRANSPORTS = {"cpu": "dlpack", "cuda": "cuda", "xla": "xla", "tpu": "torch_tpu", "jax": "torchax"}
 
 _override: Target | None = None
 
@@ -35,6 +35,13 @@ def call(
         if tensor.device != device:
             raise ValueError(f"got tensors on {device} and on {tensor.device}; move them to one device.")
     return _transport(device.type).call(fn, static, target_for(tensors[0]), tensors)
+
+
+def apply(function: Any, device: torch.device, *args: Any) -> Any:
+    """`function.apply(*args)`, for an autograd Function with `setup_context`, of tensors on `device`."""
+    if device.type == "jax":  # which JAX may be differentiating too
+        return _transport("jax").apply(function, *args)
+    return function.apply(*args)
 
 
 def target_for(tensor: torch.Tensor) -> Target:

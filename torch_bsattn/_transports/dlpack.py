@@ -35,13 +35,7 @@ def target(tensor: torch.Tensor) -> Target:
 def call(
     fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
-    return run(isolation.cpu_device(), fn, static, target, tensors)
-
-
-def run(
-    device: Any, fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
-) -> tuple[torch.Tensor, ...]:
-    """Runs `fn` on the JAX device that holds the tensors' memory."""
+    device = isolation.cpu_device()
     executable = _compile(fn, static, target, signature_of(tensors), device)
     with isolation.backends_held_back(), config.debug_nans(False), config.debug_infs(False):
         results = executable(*[to_jax(tensor, device) for tensor in tensors])
@@ -49,12 +43,14 @@ def run(
         return tuple([to_torch(result.block_until_ready()) for result in results])
 
 
-@functools.lru_cache(CACHE_SIZE)
-def _compile(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any) -> Any:
-    with isolation.tracing():
+def compile_for(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any) -> Any:
+    with isolation.tracing(target, device):
         arrays = abstract_arrays(signature, compat.single_device_sharding(device))
         # Without keep_unused, a function that reads none of its inputs would not know its device.
         return jax.jit(bind(fn, static, target), keep_unused=True).lower(*arrays).compile()
+
+
+_compile = functools.lru_cache(CACHE_SIZE)(compile_for)
 
 
 def to_jax(tensor: torch.Tensor, device: Any) -> jax.Array:
@@ -62,8 +58,8 @@ def to_jax(tensor: torch.Tensor, device: Any) -> jax.Array:
     return _jax.dlpack_managed_tensor_to_buffer(torch.utils.dlpack.to_dlpack(row_major(tensor)), device, None)
 
 
-def to_torch(array: jax.Array) -> torch.Tensor:
-    return torch.utils.dlpack.from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array, None))
+def to_torch(array: jax.Array, stream: int | None = None) -> torch.Tensor:
+    return torch.utils.dlpack.from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array, stream))
 
 
 def row_major(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,8 +14,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src import config, xla_bridge
+from jax._src import config, mesh, xla_bridge
 from jax._src.lib import xla_client
+
+from jax_kernels import compat
+from jax_kernels.target import Target
 
 # All of these are thread-local, and change what a function traces to.
 _TRACING_DEFAULTS = (
@@ -75,11 +78,23 @@ def _forget_backends() -> None:
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    """The context in which to trace, lower and compile: JAX's defaults, with eager work on the host."""
+def default_options() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(backends_held_back())
-        stack.enter_context(config.default_device(cpu_device()))
         for option, value in _TRACING_DEFAULTS:
             stack.enter_context(option(value))
+        yield
+
+
+@contextlib.contextmanager
+def tracing(target: Target | None = None, device: Any = None) -> Iterator[None]:
+    """The context in which to trace, lower and compile. Eager work goes to `device`, or to the host."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(backends_held_back())
+        stack.enter_context(default_options())
+        stack.enter_context(config.default_device(device or cpu_device()))
+        for option, value in (
+            (config.device_context, mesh.empty_concrete_mesh),  # these two undo the user's jax.set_mesh
+            (config.abstract_mesh_context_manager, compat.abstract_mesh(target)),
+        ):
+            stack.callback(option.set_local, option.swap_local(value))
         yield

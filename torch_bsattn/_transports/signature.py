@@ -21,7 +21,6 @@ JAX_DTYPES = {
     torch.float16: jnp.float16,
     torch.float32: jnp.float32,
     torch.int32: jnp.int32,
-    torch.uint32: jnp.uint32,
     torch.int8: jnp.int8,
     torch.uint8: jnp.uint8,
     torch.bool: jnp.bool_,

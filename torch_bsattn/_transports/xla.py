@@ -68,7 +68,11 @@ def _computation(fn: JaxFunction, static: Hashable, target: Target, signature: S
     bound = bind(fn, static, target)
     # The caller's stack would land in the Mosaic payload, and so in the graph's hash. torch_xla
     # partitions with GSPMD, which cannot read Shardy's annotations.
-    with isolation.tracing(), config.traceback_in_locations_limit(0), config.use_shardy_partitioner(False):
+    with (
+        isolation.tracing(target),
+        config.traceback_in_locations_limit(0),
+        config.use_shardy_partitioner(False),
+    ):
         export = jax.export.export(jax.jit(bound, keep_unused=True), platforms=[target.platform])
         exported = export(*abstract_arrays(signature))
     module = _KERNEL_CALL.sub(r'\1 loc("\2/pallas_call")', exported.mlir_module())

@@ -1,0 +1,59 @@
+# Every target sets up the environment that it needs. PYTEST_ARGS and DEMO_ARGS are passed on.
+VENV ?= .venv
+VENV_LATEST ?= .venv-latest
+WORKERS ?= 2
+
+PYTHONS = python3 python3.12 python3.13 python3.11 $(wildcard $(HOME)/.pyenv/versions/3.1[1-3]*/bin/python)
+python_from = $(shell for python in $(PYTHONS); do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, $(1)))' 2>/dev/null && echo $$python && break; done)
+PYTHON ?= $(or $(call python_from,11),$(error Python 3.11 or newer was not found; set PYTHON))
+PYTHON_LATEST ?= $(or $(call python_from,12),$(error Python 3.12 or newer was not found; set PYTHON_LATEST))
+
+# torch_xla, TorchTPU and libtpu have wheels for x86-64 Linux only, and torch_xla none past Python 3.13.
+HAS_TPU_WHEELS = import platform, sys; \
+	sys.exit((sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14))
+
+# uv unpacks the several gigabytes of torch in a fraction of pip's time, but does not read pip's settings.
+install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2) \
+	|| $(1)/bin/python -m pip install --no-compile $(2)
+
+# $(call set_up,folder,python,extras,more extras where there are TPU wheels)
+define set_up
+test -x $(1)/bin/python || $(2) -m venv $(1)
+test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
+extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
+	$(call install,$(1),--editable ".[$$extras]")
+touch $@
+endef
+
+.PHONY: demo test test-latest test-tpu lint setup setup-latest
+
+demo: setup
+	$(VENV)/bin/python examples/train.py $(DEMO_ARGS)
+
+test: setup
+	$(VENV)/bin/python -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+# All that does not need torch_xla, on the newest torch, jax and libtpu.
+test-latest: setup-latest
+	$(VENV_LATEST)/bin/python -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+# On a TPU host. One process, because only one can hold the chip.
+test-tpu: setup
+	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: setup
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+setup: $(VENV)/.installed
+setup-latest: $(VENV_LATEST)/.installed
+
+comma = ,
+
+$(VENV)/.installed: pyproject.toml
+	$(call set_up,$(VENV),$(PYTHON),dev,xla$(comma)torchax)
+
+$(VENV_LATEST)/.installed: pyproject.toml
+	$(call set_up,$(VENV_LATEST),$(PYTHON_LATEST),dev,torch-tpu$(comma)peers)

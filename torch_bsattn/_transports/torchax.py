@@ -1,0 +1,141 @@
+"""torchax tensors, which are JAX arrays already. JAX owns the chip, and may be tracing or differentiating."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import torch
+import torchax
+from torch._library.custom_ops import OPDEFS
+from torch.overrides import TorchFunctionMode
+
+from jax_kernels.target import Target
+from torch_bsattn._transports import isolation, libtpu
+from torch_bsattn._transports.signature import (
+    CACHE_SIZE,
+    JaxFunction,
+    Signature,
+    abstract_arrays,
+    bind,
+    signature_of,
+)
+
+
+def target(tensor: torch.Tensor) -> Target:
+    return _backend_target(jax.default_backend())
+
+
+@functools.cache
+def _backend_target(backend: str) -> Target:
+    if backend == "tpu":
+        libtpu.check_versions()
+        return Target("tpu", libtpu.attached_chip())
+    return Target("cuda" if backend == "gpu" else "cpu")
+
+
+def call(
+    fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    arrays = _arrays(tensors)
+    with isolation.default_options():
+        return _tensors(_jit(fn, static, target, signature_of(tensors))(*arrays))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _jit(fn: JaxFunction, static: Hashable, target: Target, signature: Signature) -> Any:
+    abstract_arrays(signature)  # refuses the dtypes that JAX would narrow
+    return jax.jit(bind(fn, static, target))
+
+
+def apply(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)`, whose backward both `.backward()` and `jax.grad` use."""
+    return _Differentiable.apply(function, *args)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Any, *args: Any) -> Any:
+        slots = [index for index, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+        constants = [None if index in slots else arg for index, arg in enumerate(args)]
+        context = _Context(len(args))
+
+        def inputs_of(arrays: Sequence[jax.Array]) -> tuple[Any, ...]:
+            tensors = dict(zip(slots, _tensors(arrays), strict=True))
+            return tuple(tensors.get(index, constant) for index, constant in enumerate(constants))
+
+        def results(*arrays: jax.Array) -> Any:
+            with _operators_inlined():
+                return _arrays(function.forward(*inputs_of(arrays)))
+
+        def residuals(arrays: Sequence[jax.Array], outputs: Any) -> Any:
+            with _operators_inlined():
+                function.setup_context(context, inputs_of(arrays), _tensors(outputs))
+            return _arrays(vars(context).pop("saved_tensors", ()))
+
+        def gradients(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+            restored = copy.copy(context)
+            restored.saved_tensors = _tensors(saved)
+            with _operators_inlined():
+                return _arrays(function.backward(restored, *jax.tree.leaves(_tensors(cotangents))))
+
+        def jax_forward(*arrays: jax.Array) -> tuple[Any, Any]:
+            outputs = results(*arrays)
+            return outputs, residuals(arrays, outputs)
+
+        def jax_backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+            every = gradients(saved, cotangents)
+            return tuple(every[index] for index in slots)
+
+        differentiable = jax.custom_vjp(results)
+        differentiable.defvjp(jax_forward, jax_backward)
+        arrays = _arrays([args[index] for index in slots])
+        outputs = differentiable(*arrays)
+        ctx.gradients = functools.partial(gradients, residuals(arrays, outputs))
+        return _tensors(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:
+        return None, *_tensors(ctx.gradients(_arrays(cotangents)))
+
+
+class _Context:
+    """Stands for autograd's `ctx`."""
+
+    def __init__(self, input_count: int) -> None:
+        self.needs_input_grad = (True,) * input_count
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+
+class _InlineOperators(TorchFunctionMode):
+    """Runs the body of a custom operator in its place, since torchax dispatches none."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        definition = OPDEFS.get(func.name()) if isinstance(func, torch._ops.OpOverload) else None
+        return (definition._init_fn if definition else func)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _operators_inlined() -> Iterator[None]:
+    environment = torchax.default_env()
+    enabled = environment.enabled  # leaving the environment clears this, even from inside another use
+    try:
+        with environment, _InlineOperators(), torch.no_grad():
+            yield
+    finally:
+        environment.enabled = enabled
+
+
+def _arrays(tensors: Any) -> Any:
+    return jax.tree.map(lambda tensor: tensor.jax(), tensors)
+
+
+def _tensors(arrays: Any) -> Any:
+    return jax.tree.map(lambda array: torchax.tensor.Tensor(array, torchax.default_env()), arrays)
