@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bsattn import _arguments, _checks, _dropout, _score_mod, masks
+from torch_bsattn import _arguments, _checks, _dropout, _score_mod, _transports, masks
 from torch_bsattn._autograd import Attention
 from torch_bsattn._mask import Mask
 from torch_bsattn._mask_inputs import as_mask
@@ -77,7 +77,9 @@ def block_sparse_attention(
         dropout_p,
         backend,
     )
-    out, lse = Attention.apply(static, query, *_distinct(query, key, value), sinks, *operands)
+    out, lse = _transports.apply(
+        Attention, query.device, static, query, *_distinct(query, key, value), sinks, *operands
+    )
     return (out, lse) if return_lse else out
 
 
