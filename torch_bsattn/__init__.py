@@ -1,9 +1,9 @@
 """Block-sparse attention for PyTorch on TPU."""
 
-from torch_bsattn import masks
+from torch_bsattn import hf, masks
 from torch_bsattn._check_tpu import check_tpu
 from torch_bsattn._functional import block_sparse_attention
 from torch_bsattn._mask import Mask
 from torch_bsattn._module import BlockSparseAttention
 
-__all__ = ["BlockSparseAttention", "Mask", "block_sparse_attention", "check_tpu", "masks"]
+__all__ = ["BlockSparseAttention", "Mask", "block_sparse_attention", "check_tpu", "hf", "masks"]

@@ -1,0 +1,231 @@
+"""One attention layer of a transformers model."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_bsattn import masks
+from torch_bsattn._functional import block_sparse_attention, intersect
+from torch_bsattn._hf.model_mask import ModelMask
+from torch_bsattn._hf.pattern import Pattern
+from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate
+from torch_bsattn._mask import Mask
+from torch_bsattn._mask_inputs import as_mask
+
+# Arguments of transformers' layers that change the result, and what each asks for.
+_UNSUPPORTED = {
+    "output_attentions": "the dense matrix of weights",
+    "head_mask": "a factor on each head's weights",
+    "position_bias": "a dense bias on the scores",
+    "sinks": "a sink for each token",
+    "indices": "a list of keys for each query",
+    "block_indices": "a list of key blocks for each query",
+    "cache": "a paged cache",
+}
+_MASKED = -1e4  # the mildest value that any model adds to a score in order to mask it
+_NO_QUERY, _NO_KEY = -2, -1  # ids that match nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """What one name stands for."""
+
+    pattern: Pattern | None
+    options: dict[str, Any]  # for `block_sparse_attention`
+
+    def is_bucketed(self, device: torch.device) -> bool:
+        """A TPU compiles the whole model for each shape, so there padding the attention would save nothing."""
+        return device.type in ("cpu", "cuda") and not (self.pattern and self.pattern.depends_on_length)
+
+    def attend(
+        self,
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: ModelMask | Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        *,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **arguments: Any,
+    ) -> tuple[Tensor, None]:
+        """The function of transformers' `AttentionInterface`: ([B, Lq, H, Dv], no weights)."""
+        _refuse_unsupported(arguments)
+        mask, (q_len, kv_len) = self._mask(module, query, key, attention_mask, arguments)
+        out = block_sparse_attention(
+            _lengthened(query, q_len),
+            _lengthened(key, kv_len),
+            _lengthened(value, kv_len),
+            mask,
+            dropout,
+            scale=_own_scale(module, query) if scaling is None else scaling,
+            enable_gqa=True,
+            softcap=softcap,
+            sinks=s_aux,
+            **self.options,
+        )
+        return out[:, :, : query.shape[2]].transpose(1, 2).contiguous(), None
+
+    def _mask(
+        self, module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, arguments: dict[str, Any]
+    ) -> tuple[Mask | None, tuple[int, int]]:
+        """(all that limits the layer's attention, the lengths that it is made for)."""
+        batch, lengths = query.shape[0], (query.shape[2], key.shape[2])
+        is_cross = _is_cross_attention(module)
+        pattern = None if is_cross else self.pattern
+        position_ids = arguments.get("position_ids")
+        mask: Mask | None
+        if isinstance(given, ModelMask):
+            if given.shape[2:] != lengths:
+                raise ValueError(
+                    f"the attention mask was made for {given.shape[2]} queries on {given.shape[3]} keys, and the "
+                    f"layer has {lengths[0]} on {lengths[1]}; pass a mask of the sequence's length."
+                )
+            mask, tokens = given.mask, given.tokens
+            position_ids = given.position_ids if position_ids is None else position_ids
+        elif given is None or _check_mask(given).dim() == 2:
+            tokens = self._locate(query, key, given, None if is_cross else arguments.get("cache_position"))
+            mask = _implied_mask(module, tokens, arguments)
+        else:
+            if pattern and lengths[0] != lengths[1] and arguments.get("cache_position") is None:
+                raise ValueError(
+                    "a 4-D attention_mask does not say where the queries lie among cached keys, which the "
+                    "registered mask must know; pass a 2-D attention_mask."
+                )
+            tokens = self._locate(query, key, None, None if is_cross else arguments.get("cache_position"))
+            mask, position_ids = _dense_mask(given, lengths, tokens.padded), None
+
+        if is_cross or not _holds_positions(position_ids, batch, lengths[0]):
+            position_ids = None
+        starts = _sequence_starts(arguments, query, key, is_cross)
+        unpadded = tokens.valid is None and not self.is_bucketed(query.device)
+        if unpadded and pattern is None and position_ids is None and starts is None:
+            return mask, tokens.padded
+
+        q_start, kv_start = document_starts(tokens, position_ids, starts)
+        kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
+        mask = intersect(mask, masks.documents(*tokens.pad(q_start, kv_ids, (_NO_QUERY, _NO_KEY))))
+        if pattern is not None:
+            pattern.check_covers(tokens.row_length, lengths[1])
+            within = tokens.pad(tokens.rank(tokens.q) - q_start, tokens.rank(tokens.kv) - kv_start)
+            mask = intersect(mask, pattern.at(*within))
+        return mask, tokens.padded
+
+    def _locate(
+        self, query: Tensor, key: Tensor, valid: Tensor | None, cache_position: Tensor | None
+    ) -> Tokens:
+        """For a model that does not describe its mask. Unless it says otherwise, the queries come last."""
+        q_len, kv_len = query.shape[2], key.shape[2]
+        offsets: tuple[int | Tensor, int | Tensor] = (kv_len - q_len, 0)
+        if cache_position is not None and q_len != kv_len:
+            offsets = (cache_position[:1], (cache_position[-1:] + 1 - kv_len).clamp(min=0))
+        return locate((q_len, kv_len), offsets, valid, query.device, self.is_bucketed(query.device))
+
+
+def _refuse_unsupported(arguments: dict[str, Any]) -> None:
+    for name, meaning in _UNSUPPORTED.items():
+        given = arguments.get(name)
+        if given is None or given is False or (name == "cache" and "Paged" not in type(given).__name__):
+            continue
+        raise ValueError(
+            f"the model passes {name}, which asks for {meaning}, and torch_bsattn has no such thing; leave it "
+            'out, or load the model with attn_implementation="eager".'
+        )
+
+
+def _own_scale(module: torch.nn.Module, query: Tensor) -> float:
+    """Before transformers 5, GPT-2 sends no scale and keeps these two flags."""
+    scale = query.shape[3] ** -0.5 if getattr(module, "scale_attn_weights", True) else 1.0
+    if getattr(module, "scale_attn_by_inverse_layer_idx", False):
+        scale /= module.layer_idx + 1  # type: ignore[operator]
+    return scale  # type: ignore[no-any-return]
+
+
+def _is_cross_attention(module: torch.nn.Module) -> bool:
+    """transformers has no one way to say so."""
+    in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
+    return bool(
+        getattr(module, "is_cross_attention", False) or in_decoder or "Cross" in type(module).__name__
+    )
+
+
+def _holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
+    """Multimodal models use the name for coordinates on several axes too."""
+    if not isinstance(position_ids, Tensor) or position_ids.dim() != 2 or position_ids.is_floating_point():
+        return False
+    return position_ids.shape[1] == q_len and position_ids.shape[0] in (1, batch)
+
+
+def _lengthened(tensor: Tensor, length: int) -> Tensor:
+    return tensor if tensor.shape[2] == length else F.pad(tensor, (0, 0, 0, length - tensor.shape[2]))
+
+
+def _implied_mask(module: torch.nn.Module, tokens: Tokens, arguments: dict[str, Any]) -> Mask | None:
+    is_causal, window = arguments.get("is_causal"), arguments.get("sliding_window")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if window is not None:
+        return tokens.relative(masks.sliding_window(left=window - 1, right=0 if is_causal else window - 1))
+    return tokens.relative(masks.causal()) if is_causal else None
+
+
+def _check_mask(given: object) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise TypeError(
+            f"attention_mask is a {type(given).__name__}; pass a 2-D or 4-D tensor, and give a sparse pattern "
+            "to torch_bsattn.hf.register."
+        )
+    if given.dim() not in (2, 4):
+        raise ValueError(f"attention_mask has shape {list(given.shape)}; pass [batch, length] or a 4-D mask.")
+    return given
+
+
+def _dense_mask(given: Tensor, lengths: tuple[int, int], padded: tuple[int, int]) -> Mask | None:
+    allowed = given[..., : lengths[1]]
+    if any([size not in (1, length) for size, length in zip(allowed.shape[2:], lengths)]):  # noqa: B905, C419
+        raise ValueError(
+            f"attention_mask has shape {list(given.shape)}; pass one for {lengths[0]} queries on {lengths[1]} keys."
+        )
+    if given.dtype != torch.bool:
+        if given.requires_grad or not ((allowed == 0) | (allowed <= _MASKED)).all():
+            raise ValueError(
+                "attention_mask holds a bias, and torch_bsattn only masks; pass a bool mask, or one of 0 and "
+                '-inf that needs no gradient, or load the model with attn_implementation="eager".'
+            )
+        allowed = allowed == 0
+    rows, columns = [0 if size == 1 else length - size for size, length in zip(allowed.shape[2:], padded)]  # noqa: B905
+    return as_mask(F.pad(allowed, (0, columns, 0, rows)))
+
+
+def _sequence_starts(arguments: dict[str, Any], query: Tensor, key: Tensor, is_cross: bool) -> Tensor | None:
+    """Where `cu_seq_lens_q` starts a sequence. Its values are checked only where reading them is free."""
+    of_queries, of_keys = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
+    if of_queries is None and of_keys is None:
+        return None
+    of_queries = of_keys if of_queries is None else of_queries
+    of_keys = of_queries if of_keys is None else of_keys
+    if not all(
+        [isinstance(x, Tensor) and x.dim() == 1 and not x.is_floating_point() for x in (of_queries, of_keys)]
+    ):  # noqa: C419
+        raise TypeError("cu_seq_lens_q and cu_seq_lens_k must be 1-D integer tensors, such as [0, 3, 8].")
+    batch, _, length, _ = query.shape
+    readable = of_queries.is_cpu and of_keys.is_cpu and not torch.compiler.is_compiling()
+    differ = of_queries.shape != of_keys.shape or (readable and bool((of_queries != of_keys).any()))
+    if is_cross or key.shape[2] != length or differ:
+        raise ValueError(
+            "cu_seq_lens can only pack self-attention with no cached keys, and the same lengths for queries and "
+            "keys; describe other layouts by position_ids or an attention_mask."
+        )
+    if readable and not (len(of_queries) and (batch - 1) * length < of_queries.max() <= batch * length):
+        raise ValueError(
+            f"cu_seq_lens_q is {of_queries.tolist()}, and the input has {batch} rows of {length} tokens; pass the "
+            f"running total of the lengths, up to {batch * length}."
+        )
+    return boundaries(of_queries.to(query.device), batch, length)

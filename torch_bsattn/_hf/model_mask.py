@@ -1,0 +1,151 @@
+"""The model's own mask: from transformers' description of it, to an object that its layers pass along."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from jax_kernels.limits import MAX_LENGTH
+from torch_bsattn import masks
+from torch_bsattn._hf.pattern import Pattern
+from torch_bsattn._hf.tokens import Tokens, locate
+from torch_bsattn._mask import Mask
+
+_EVERYTHING = Mask("everything", "true")
+
+
+class ModelMask(BlockMask):
+    """Stands where a model expects its [B, 1, Lq, Lkv] mask.
+
+    transformers hands a BlockMask on untouched, as it does a 4-D tensor. A stand-in tensor would lose its
+    attributes in a checkpoint, and a model that added it to its scores would silently go unmasked.
+    """
+
+    ndim = 4
+
+    def __init__(self, mask: Mask, tokens: Tokens, position_ids: Tensor | None, batch: int) -> None:
+        self.mask = mask  # without padding and documents
+        self.tokens = tokens
+        self.position_ids = position_ids
+        self.batch = batch
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, 1, self.tokens.q.shape[1], self.tokens.kv.shape[1]
+
+    def contiguous(self) -> ModelMask:
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> ModelMask:
+        return self
+
+    def __repr__(self) -> str:
+        return f"ModelMask({self.mask}, shape={self.shape})"
+
+    __str__ = __repr__
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "this model computes with its attention mask as a dense tensor, outside transformers' attention "
+            'interface, so torch_bsattn cannot serve it; load it with attn_implementation="eager" or "sdpa".'
+        )
+
+    __getitem__ = __add__ = __mul__ = __and__ = __or__ = __invert__ = __rsub__ = __torch_function__  # type: ignore[assignment]
+
+
+@torch.compiler.disable  # it looks into closures and frames
+def build(
+    is_bucketed: Callable[[torch.device], bool],
+    *,
+    batch_size: int,
+    kv_length: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | None = None,
+    kv_offset: int | Tensor = 0,
+    cache_position: Tensor | None = None,  # transformers 4
+    q_length: int = 0,  # transformers 5, as are the next two
+    q_offset: int | Tensor = 0,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> ModelMask:
+    """The function of transformers' `AttentionMaskInterface`."""
+    if cache_position is not None:
+        q_length, q_offset, device = len(cache_position), cache_position[:1], cache_position.device
+    if q_length == kv_length and isinstance(q_offset, Tensor):  # the keys have no room for a past
+        q_offset = kv_offset
+    if attention_mask is not None and attention_mask.dim() != 2:
+        raise ValueError(
+            f"attention_mask has shape {list(attention_mask.shape)}; pass [batch, length] or a 4-D mask."
+        )
+    device = torch.device(device)
+    tokens = locate((q_length, kv_length), (q_offset, kv_offset), attention_mask, device, is_bucketed(device))
+    mask = _translate(mask_function, tokens, tokens.q, tokens.kv)
+    return ModelMask(mask, tokens, _callers_position_ids(), batch_size)
+
+
+def _callers_position_ids() -> Tensor | None:
+    """The `position_ids` of the model that is asking for a mask.
+
+    transformers never gives them to a mask function, and some models (ModernBERT, GPT-2 before version 5)
+    keep them from their attention layers too. Their packed documents would leak.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        variables = frame.f_locals
+        if isinstance(found := variables.get("position_ids"), Tensor):
+            return found
+        if isinstance(variables.get("self"), torch.nn.Module) or not _is_library(frame):
+            break
+        frame = frame.f_back
+    return None
+
+
+def _is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch_bsattn", "torch", "transformers")
+
+
+def _translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Tensor) -> Mask:
+    """`function` at the positions `q` and `kv`, as a Mask.
+
+    transformers' own building blocks are known by name. That saves a trace for each token generated, and
+    gives their tensors the lengths of a bucket.
+    """
+    name, captured = "", {}
+    if getattr(function, "__module__", "") == "transformers.masking_utils":
+        name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
+    match name, captured:
+        case "and_masks" | "or_masks", {"mask_functions": [_, *_] as parts}:
+            combine = operator.and_ if name == "and_masks" else operator.or_
+            return functools.reduce(combine, [_translate(part, tokens, q, kv) for part in parts])  # type: ignore[no-any-return]
+        case "bidirectional_mask_function", _:
+            return _EVERYTHING
+        case "causal_mask_function", _:
+            return tokens.relative(masks.causal())
+        case "sliding_window_overlay", {"sliding_window": keys}:
+            return tokens.relative(masks.sliding_window(left=keys - 1, right=MAX_LENGTH))
+        case "sliding_window_bidirectional_overlay", {"sliding_window": radius}:
+            return tokens.relative(masks.sliding_window(left=radius, right=radius))
+        case "chunked_overlay", {"chunk_size": size, "left_padding": padding}:
+            chunks = [torch.div(at - padding[:, None], size, rounding_mode="floor") for at in (q, kv)]
+            return masks.documents(*tokens.pad(chunks[0], chunks[1]))
+        case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
+            return masks.documents(*tokens.pad(tokens.read(ids, q), tokens.read(ids, kv)))
+        case "blockwise_overlay", {"block_sequence_ids": ids}:  # a negative id is in no block
+            of_queries, of_keys = tokens.read(ids, q), tokens.read(ids, kv)
+            return masks.documents(
+                *tokens.pad(of_queries.clamp(min=-1), torch.where(of_keys < 0, -2, of_keys))
+            )
+        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
+            # Positions rise by one within a document, so `relative` still holds there.
+            return _translate(inner, tokens, tokens.read(positions, q), tokens.read(positions, kv))
+    return Pattern(masks.from_mask_mod(function)).at(*tokens.pad(q, kv))

@@ -1,0 +1,142 @@
+"""Where a call's queries and keys lie in their rows, and which document each belongs to.
+
+Nothing here reads a value from an accelerator, and no shape depends on one.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_bsattn._mask import Mask
+
+_SMALLEST_BUCKET = 128
+
+
+def bucket(length: int) -> int:
+    """1, or the next of 128, 256, 384, 512, 768, 1024, 1536 and so on."""
+    if length <= 1:
+        return length
+    power = _SMALLEST_BUCKET
+    while power < length:
+        power *= 2
+    between = power // 4 * 3
+    return between if between >= length and between % _SMALLEST_BUCKET == 0 else power
+
+
+class Tokens(NamedTuple):
+    """A cache may have dropped the start of a row, and may hold unused slots past its end."""
+
+    q: Tensor  # [1, q_len], each query's index in its row
+    kv: Tensor  # [1, kv_len]
+    whole_rows: bool  # the queries and the keys both start at 0, and are as many
+    row_length: int  # as far as the host knows it
+    padded: tuple[int, int]  # the lengths that the kernels get
+    valid: Tensor | None  # bool [B, T], from the start of the row; no token past T is valid
+
+    def relative(self, mask: Mask) -> Mask:
+        """A mask that depends only on `q - kv`, as this call sees it."""
+        return mask if self.whole_rows else mask.shift(self.q[:, 0] - self.kv[:, 0])
+
+    def pad(
+        self, of_queries: Tensor, of_keys: Tensor, fill: tuple[int, int] = (0, 0)
+    ) -> tuple[Tensor, Tensor]:
+        """Per-token integers as int32, at the kernels' lengths."""
+        return (
+            F.pad(of_queries.int(), (0, self.padded[0] - of_queries.shape[1]), value=fill[0]),
+            F.pad(of_keys.int(), (0, self.padded[1] - of_keys.shape[1]), value=fill[1]),
+        )
+
+    def read(self, table: Tensor, at: Tensor) -> Tensor:
+        """`table[b, at]`, with the indices clamped."""
+        if self.whole_rows and (at is self.q or at is self.kv) and table.shape[1] == at.shape[1]:
+            return table  # a TPU gathers one element at a time
+        batch = max(table.shape[0], at.shape[0])
+        return table.expand(batch, -1).gather(1, at.long().clamp(0, table.shape[1] - 1).expand(batch, -1))
+
+    def is_valid(self, at: Tensor) -> Tensor:
+        if self.valid is None:
+            return torch.ones_like(at, dtype=torch.bool)
+        return self.read(self.valid, at) & (at < self.valid.shape[1])
+
+    def rank(self, at: Tensor) -> Tensor:
+        """How many valid tokens come before each of these."""
+        if self.valid is None:
+            return at
+        valid = self.valid.int()
+        return self.read(valid.cumsum(1, dtype=torch.int32) - valid, at)
+
+
+def locate(
+    lengths: tuple[int, int],
+    offsets: tuple[int | Tensor, int | Tensor],
+    valid: Tensor | None,
+    device: torch.device,
+    bucketed: bool,
+) -> Tokens:
+    """Each pair is (queries, keys); `offsets` says where they start."""
+    q_len, kv_len = lengths
+    whole_rows = q_len == kv_len and all([isinstance(offset, int) and offset == 0 for offset in offsets])  # noqa: C419
+
+    def indices(length: int, offset: int | Tensor) -> Tensor:
+        steps = torch.arange(length, dtype=torch.int32, device=device)[None]
+        if whole_rows:
+            return steps
+        if not isinstance(offset, Tensor):  # as data: torch_xla would compile some scalars into the graph
+            offset = torch.full((1,), offset, device="cpu")
+        return steps + offset.to(device, torch.int32).reshape(-1, 1)
+
+    return Tokens(
+        q=indices(q_len, offsets[0]),
+        kv=indices(kv_len, offsets[1]),
+        whole_rows=whole_rows,
+        row_length=kv_len + (0 if isinstance(offsets[1], Tensor) else offsets[1]),
+        padded=(bucket(q_len), bucket(kv_len)) if bucketed else lengths,
+        valid=None if valid is None else valid.to(device, torch.bool),
+    )
+
+
+def document_starts(
+    tokens: Tokens, position_ids: Tensor | None, starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For the queries and the keys, the rank of their document's first token, which also serves as its id.
+
+    A document opens where `position_ids` falls or is 0, and where `starts`, a bool [B, Lq], says so.
+    Cached keys come with no position. Those too far back for the first query's position get -1.
+    """
+    rank, valid = tokens.rank(tokens.q), tokens.is_valid(tokens.q)
+    opens = torch.zeros_like(valid)
+    first = torch.zeros_like(rank[:, :1])
+    if position_ids is not None:
+        position = position_ids.to(rank.device, torch.int32)
+        before, has_before = _previous_valid(tokens, position, valid)
+        opens = valid & has_before & ((position < before) | (position == 0))
+        first = torch.where(valid & ~has_before, rank - position, 0).amax(1, keepdim=True).clamp(min=0)
+    if starts is not None:
+        opens = opens | starts
+    of_queries = torch.maximum(torch.where(opens, rank, 0).cummax(1).values, first)
+    if tokens.whole_rows:
+        return of_queries, of_queries
+    cached = torch.where(tokens.rank(tokens.kv) >= first, first, -1)
+    as_query = tokens.kv - tokens.q[:, :1]
+    return of_queries, torch.where(as_query < 0, cached, tokens.read(of_queries, as_query))
+
+
+def _previous_valid(tokens: Tokens, position: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """(the position of the last valid query before each one, whether there is any)."""
+    index = tokens.q - tokens.q[:, :1]
+    if tokens.valid is None:
+        return position.roll(1, 1), index > 0
+    last = torch.where(valid, index, -1).cummax(1).values
+    previous = torch.where(index > 0, last.roll(1, 1), -1)
+    return tokens.read(position, previous), previous >= 0
+
+
+def boundaries(cu_seq_lens: Tensor, batch: int, length: int) -> Tensor:
+    """bool [B, L], True where a sequence starts. The lengths add up over the rows, laid end to end."""
+    total = batch * length
+    flags = torch.zeros(total + 1, dtype=torch.bool, device=cu_seq_lens.device)
+    return flags.index_fill(0, cu_seq_lens.long().clamp(0, total), True)[:total].view(batch, length)
