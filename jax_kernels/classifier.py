@@ -86,15 +86,13 @@ class Classifier:
 
     def _by_evaluation(self, node: Expr) -> Interval:
         """Exact, in time quadratic in tokens and in memory for one row of tiles."""
-        q_tile, kv_tile = self._tile["q"], self._tile["kv"]
 
-        def one_row(row: Array) -> Interval:
-            positions = jnp.minimum(row * q_tile + jnp.arange(q_tile, dtype=jnp.int32), self._scope.q_len - 1)
-            values = pad_to_multiple(self._scope.pairs(node, positions), kv_tile, mode="edge")
-            values = values.reshape(*values.shape[:3], -1, kv_tile)
-            return Interval(values.all((2, 4)), values.any((2, 4)))
+        def summarise(pairs: Array) -> Interval:
+            tiles = pad_to_multiple(pairs, self._tile["kv"], mode="edge")
+            tiles = tiles.reshape(*pairs.shape[:3], -1, self._tile["kv"])
+            return Interval(tiles.all((2, 4)), tiles.any((2, 4)))
 
-        by_row = lax.map(one_row, jnp.arange(self.shape[2], dtype=jnp.int32))
+        by_row = lookups.map_row_tiles(node, self._scope, self._tile["q"], summarise)
         return Interval(*(jnp.moveaxis(end, 0, 2) for end in by_row))
 
     @staticmethod
@@ -103,7 +101,7 @@ class Classifier:
         return node.op == "eq" and not any(arg.is_pairwise or arg.is_static for arg in node.args)
 
     def _may_share_a_label(self, node: Expr, rows: Any) -> Array:
-        """Bloom filters of each tile's labels. Ranges alone would keep most tiles of unsorted document ids."""
+        """Bloom filters of each tile's labels. Ranges alone keep most tiles of unsorted document ids."""
         words = []
         for arg in node.args:
             labels = self._tiled(arg)

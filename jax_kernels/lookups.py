@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_kernels.predicate import Array, Expr, apply, namespace
-from jax_kernels.scope import Scope, pad_to_multiple
+from jax_kernels.scope import Scope, ceil_div, pad_to_multiple
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """`table[b, h, row(q), column(kv)]`: a boolean take in which the query and the key each index one axis."""
+    """`table[b, h, row(q), column(kv)]`: a boolean take with one axis for each side."""
 
     table: Array  # bool [B or 1, H or 1, rows, columns]
     row: Expr  # in range
@@ -95,3 +97,31 @@ def any_in_ranges(table: Array, first: Array, last: Array, axis: int) -> Array:
     return (take_along(running, last, axis) > take_along(running, first, axis)) | take_along(
         table, first, axis
     )
+
+
+def map_row_tiles(expr: Expr, scope: Scope, q_tile: int, summarise: Callable[[Array], Any]) -> Any:
+    """Evaluates every pair, one row of tiles [B or 1, H or 1, q_tile, kv_len] at a time, and stacks summaries.
+
+    Per-token values are worked out once and lookups read whole rows, which spares a TPU most element gathers.
+    """
+    inner = [node for node in expr.walk() if node.is_pairwise]
+    lookups = {node: as_lookup(node, scope) for node in inner if is_lookup(node, scope)}
+    tokens = [arg for node in inner if node not in lookups for arg in node.args if not arg.is_pairwise]
+    tokens += [lookup.row for lookup in lookups.values()]
+    values = {node: scope.per_token(node, jnp) for node in tokens if node.reads}
+    columns = {
+        node: scope.per_token(lookup.column, np if lookup.column.is_static else jnp)
+        for node, lookup in lookups.items()
+    }
+
+    def one_row(row: Array) -> Any:
+        positions = jnp.minimum(row * q_tile + jnp.arange(q_tile, dtype=jnp.int32), scope.q_len - 1)
+        known = {
+            node: value[:, :, positions, None] if node.side == "q" else value[:, :, None, :]
+            for node, value in values.items()
+        }
+        for node, lookup in lookups.items():
+            known[node] = take_along(take_along(lookup.table, known[lookup.row][..., 0], 2), columns[node], 3)
+        return summarise(scope.pairs(expr, positions, known))
+
+    return lax.map(one_row, jnp.arange(ceil_div(scope.q_len, q_tile), dtype=jnp.int32))

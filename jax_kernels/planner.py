@@ -82,8 +82,8 @@ def _running_count(flags: Array, target: Target) -> Array:
     if target.platform != "tpu":
         return jnp.cumsum(flags, axis=-1, dtype=jnp.int32)
     # A product with a triangle of ones is exact, and the matrix unit does it far faster than a scan.
-    triangle = jnp.tri(flags.shape[-1], dtype=jnp.bfloat16).T
-    return jnp.dot(flags.astype(jnp.bfloat16), triangle, preferred_element_type=jnp.float32).astype(jnp.int32)
+    triangle = jnp.tri(flags.shape[-1], dtype=jnp.float32).T
+    return jnp.dot(flags.astype(jnp.float32), triangle, precision="highest").astype(jnp.int32)
 
 
 def _invert(slot: Array, target: Target) -> Array:

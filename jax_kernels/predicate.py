@@ -17,6 +17,8 @@ from jax import lax
 
 Array = Any  # a numpy array on the host, a JAX array in the graph
 
+_READS = {name: (name,) for name in ("b", "h", "q", "kv", "score", "take")} | {"pair": ("q", "kv")}
+
 
 @dataclass(frozen=True)
 class Expr:
@@ -25,7 +27,8 @@ class Expr:
     - "b", "h", "q", "kv", "score": an argument;
     - "bool", "int", "float": the constant `value`;
     - "take", "take_constant": one element of table number `value`, at the indices `args`, each clamped to
-      its axis. The table of a "take" has run-time values; that of a "take_constant" is a numpy array.
+      its axis. The table of a "take" has run-time values; that of a "take_constant" is a numpy array;
+    - "pair": a value of each pair that a backend provides in its own way, which `value` describes.
     """
 
     op: str
@@ -35,8 +38,8 @@ class Expr:
     _hash: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        own = {self.op} & {"b", "h", "q", "kv", "score", "take"}
-        object.__setattr__(self, "reads", frozenset(own.union(*(arg.reads for arg in self.args))))
+        own = _READS.get(self.op, ())
+        object.__setattr__(self, "reads", frozenset(own).union(*(arg.reads for arg in self.args)))
         object.__setattr__(self, "_hash", hash((self.op, self.args, self.value)))
 
     def __hash__(self) -> int:

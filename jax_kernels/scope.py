@@ -34,13 +34,13 @@ class Scope:
         clamped = tuple(xp.clip(i, 0, size - 1) for i, size in zip(indices, table.shape, strict=True))
         return xp.asarray(table)[clamped]
 
-    def at(self, expr: Expr, positions: Mapping[str, Array]) -> Array:
+    def at(self, expr: Expr, positions: Mapping[str, Array], known: dict[Any, Array] | None = None) -> Array:
         """The values at `positions`, arrays for "b", "h", "q" and "kv" that broadcast together."""
 
         def leaf(node: Expr, *indices: Array) -> Array:
             return self.take(node, *indices) if node.is_take else positions[node.op]
 
-        return evaluate(expr, leaf)
+        return evaluate(expr, leaf, known=known)
 
     def per_token(self, expr: Expr, xp: Any) -> Array:
         """The values of an expression that is not pairwise: [B or 1, H or 1, its side's length]."""
@@ -57,7 +57,7 @@ class Scope:
 
         return xp.broadcast_to(evaluate(expr, leaf, xp), (*self.groups(expr), sizes[side]))
 
-    def pairs(self, expr: Expr, rows: Array) -> Array:
+    def pairs(self, expr: Expr, rows: Array, known: dict[Any, Array] | None = None) -> Array:
         """The values for the queries `rows` and every key: [B or 1, H or 1, len(rows), kv_len]."""
         batch, heads = self.groups(expr)
         positions = {
@@ -66,7 +66,7 @@ class Scope:
             "q": rows[None, None, :, None],
             "kv": jnp.arange(self.kv_len, dtype=jnp.int32)[None, None, None, :],
         }
-        return jnp.broadcast_to(self.at(expr, positions), (batch, heads, len(rows), self.kv_len))
+        return jnp.broadcast_to(self.at(expr, positions, known), (batch, heads, len(rows), self.kv_len))
 
     def _view(self, node: Expr, sizes: Mapping[str, int]) -> Array | None:
         """A take at bare positions as a slice of its table, since a TPU gathers one element at a time."""
