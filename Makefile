@@ -17,12 +17,16 @@ HAS_TPU_WHEELS = import platform, sys; \
 install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2) \
 	|| $(1)/bin/python -m pip install --no-compile $(2)
 
+# Nothing is byte-compiled on installing, so Python must be free to cache what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # $(call set_up,folder,python,extras,more extras where there are TPU wheels)
 define set_up
 test -x $(1)/bin/python || $(2) -m venv $(1)
 test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
 extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
 	$(call install,$(1),--editable ".[$$extras]")
+$(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
 touch $@
 endef
 

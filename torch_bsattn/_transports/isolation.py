@@ -34,6 +34,8 @@ _TRACING_DEFAULTS = (
     (config.transfer_guard, "allow"),
 )
 
+_mesh_options: Any = mesh if hasattr(mesh, "device_context") else config  # they moved
+
 _lock = threading.RLock()
 _borrowers = 0
 
@@ -93,8 +95,11 @@ def tracing(target: Target | None = None, device: Any = None) -> Iterator[None]:
         stack.enter_context(default_options())
         stack.enter_context(config.default_device(device or cpu_device()))
         for option, value in (
-            (config.device_context, mesh.empty_concrete_mesh),  # these two undo the user's jax.set_mesh
-            (config.abstract_mesh_context_manager, compat.abstract_mesh(target)),
+            (
+                _mesh_options.device_context,
+                mesh.empty_concrete_mesh,
+            ),  # these two undo the user's jax.set_mesh
+            (_mesh_options.abstract_mesh_context_manager, compat.abstract_mesh(target)),
         ):
             stack.callback(option.set_local, option.swap_local(value))
         yield
