@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jax_kernels import backends, dropout
-from jax_kernels.predicate import SCORE, TRUE, Array, Expr, apply
+from jax_kernels.predicate import SCORE, TRUE, Array, apply
 from jax_kernels.problem import Problem, Terms
 from jax_kernels.scope import Scope
 from jax_kernels.source import ARGUMENTS, Reader
@@ -27,15 +27,7 @@ class Options(NamedTuple):
     has_sinks: bool = False  # if so they come before the operands, float32 [H]
 
 
-def pose(
-    options: Options,
-    target: Target,
-    query: Array,
-    key: Array,
-    operands: Sequence[Array],
-    arguments: Mapping[str, Expr] = ARGUMENTS,
-) -> Problem:
-    """`arguments` says what "b", "h", "q" and "kv" stand for in the options' expressions."""
+def pose(options: Options, target: Target, query: Array, key: Array, operands: Sequence[Array]) -> Problem:
     batch, heads, q_len, width = query.shape
     scope = Scope(batch, heads, q_len, key.shape[2])
     reader = Reader(scope, operands)
@@ -45,12 +37,12 @@ def pose(
     keep, keep_scale = TRUE, 1.0
     if options.dropout_p:
         low, high = (reader.read(f'["take", {len(operands) - 1}, {word}]') for word in (0, 1))
-        keep = dropout.keep(options.dropout_p, (low, high), arguments)
+        keep = dropout.keep(options.dropout_p, (low, high), ARGUMENTS)
         keep_scale = 1 / (1 - options.dropout_p) if options.dropout_p < 1 else 0.0
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
-        mask=reader.read(options.mask, arguments),
-        modify=reader.read(options.score_mod, {**arguments, "score": score}),
+        mask=reader.read(options.mask),
+        modify=reader.read(options.score_mod, {**ARGUMENTS, "score": score}),
         keep=keep,
         keep_scale=keep_scale,
     )
@@ -62,7 +54,8 @@ def pose(
     return Problem(terms, scope, target)
 
 
-def _split(options: Options, extras: Sequence[Array]) -> tuple[Array | None, Sequence[Array]]:
+def split(options: Options, extras: Sequence[Array]) -> tuple[Array | None, Sequence[Array]]:
+    """(sinks, operands)."""
     return (extras[0], extras[1:]) if options.has_sinks else (None, extras)
 
 
@@ -70,7 +63,7 @@ def forward(
     options: Options, target: Target, query: Array, key: Array, value: Array, *extras: Array
 ) -> tuple[Array, ...]:
     """(out, lse)."""
-    sinks, operands = _split(options, extras)
+    sinks, operands = split(options, extras)
     problem = pose(options, target, query, key, operands)
     return tuple(
         backends.load(options.backend, target, "attention").forward(problem, query, key, value, sinks)
@@ -83,7 +76,7 @@ def backward(options: Options, target: Target, *arrays: Array) -> tuple[Array, .
     With sinks a fourth result is their gradient in each example, float32 [B, H].
     """
     query, key, _, out, lse, d_out, d_lse = arrays[:7]
-    sinks, operands = _split(options, arrays[7:])
+    sinks, operands = split(options, arrays[7:])
     problem = pose(options, target, query, key, operands)
     grads = tuple(backends.load(options.backend, target, "attention").backward(problem, *arrays[:7]))
     return grads if sinks is None else (*grads, sink_gradient(sinks, out, lse, d_out, d_lse))

@@ -19,6 +19,7 @@ class Scope:
     q_len: int
     kv_len: int
     tables: list[Array] = field(default_factory=list)
+    likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
 
     def length(self, side: str) -> int:
         return self.q_len if side == "q" else self.kv_len

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bsattn import _arguments, _checks, _dropout, _score_mod, _transports, masks
+from torch_bsattn import _arguments, _checks, _dropout, _score_mod, _sharding, _transports, masks
 from torch_bsattn._autograd import Attention
 from torch_bsattn._mask import Mask
 from torch_bsattn._mask_inputs import as_mask
@@ -30,6 +30,8 @@ def block_sparse_attention(
     score_mod: Callable[..., Tensor] | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    mesh: Any = None,
+    partition_spec: _sharding.PartitionSpec | None = None,
 ) -> Any:
     """`scaled_dot_product_attention`, exact per element, at the cost of the mask's non-empty tiles.
 
@@ -49,6 +51,9 @@ def block_sparse_attention(
         return_lse: also return each query's log-sum-exp, float32 [B, H, Lq]. It is differentiable.
         backend: "auto", "pallas_tpu", "pallas_gpu" or "xla". Away from its device a Pallas backend runs in
             the interpreter.
+        mesh: under torch_xla's SPMD, its `Mesh`; the global one by default.
+        partition_spec: the mesh axes that divide (batch, heads, sequence, None). By default each axis goes
+            where its name says, such as "data", "model" or "sequence".
 
     Returns:
         The output [B, H, Lq, Dv], or (output, lse).
@@ -58,6 +63,7 @@ def block_sparse_attention(
     scale, softcap, dropout_p = _checks.check_numbers(scale, softcap, dropout_p)
     _checks.check_backend(backend)
     _arguments.flag("return_lse", return_lse)
+    placement = _sharding.place(mesh, partition_spec, query, key)
     if sinks is not None:
         _checks.check_sinks(sinks, query)
         sinks = sinks.float()
@@ -76,6 +82,7 @@ def block_sparse_attention(
         softcap,
         dropout_p,
         backend,
+        placement,
     )
     out, lse = _transports.apply(
         Attention, query.device, static, query, *_distinct(query, key, value), sinks, *operands

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bsattn import _arguments, _checks
+from torch_bsattn import _arguments, _checks, _sharding
 from torch_bsattn._functional import block_sparse_attention, intersect
 from torch_bsattn._mask import Mask
 from torch_bsattn._mask_inputs import as_mask
@@ -31,15 +31,19 @@ class BlockSparseAttention(torch.nn.Module):
         softcap: float | None = None,
         score_mod: Callable[..., Tensor] | None = None,
         backend: str = "auto",
+        mesh: Any = None,
+        partition_spec: _sharding.PartitionSpec | None = None,
     ) -> None:
         super().__init__()
         _checks.check_backend(backend)
+        _sharding.check_arguments(mesh, partition_spec)
         self.attn_mask = as_mask(attn_mask)
         self.scale, self.softcap, self.dropout_p = _checks.check_numbers(scale, softcap, dropout_p)
         self.is_causal = _arguments.flag("is_causal", is_causal)
         self.enable_gqa = _arguments.flag("enable_gqa", enable_gqa)
         self.score_mod = score_mod
         self.backend = backend
+        self.mesh, self.partition_spec = mesh, partition_spec
 
     def forward(
         self,
@@ -65,6 +69,8 @@ class BlockSparseAttention(torch.nn.Module):
             score_mod=self.score_mod,
             return_lse=return_lse,
             backend=self.backend,
+            mesh=self.mesh,
+            partition_spec=self.partition_spec,
         )
 
     def extra_repr(self) -> str:
@@ -77,6 +83,7 @@ class BlockSparseAttention(torch.nn.Module):
             "softcap",
             "score_mod",
             "backend",
+            "partition_spec",
         )
         values = ((name, getattr(self, name)) for name in names)
         return ", ".join(f"{name}={value!r}" for name, value in values if value not in (None, False, "auto"))

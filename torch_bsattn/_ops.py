@@ -8,25 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_kernels import ops
-from torch_bsattn import _transports
+from jax_kernels import ops, sharding
+from torch_bsattn import _sharding, _transports
 
-# The fields of `ops.Options`, but for `has_sinks`.
-_STATIC = "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend"
+# The fields of `ops.Options`, but for `has_sinks`, and what `_sharding.place` gives.
+_STATIC = "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend, str placement"
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 _EXTRAS = "Tensor? sinks, Tensor[] operands"
 _RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse"
 
 
 def _call(
-    fn: Callable[..., Any],
+    name: str,
     tensors: Sequence[Tensor],
     sinks: Tensor | None,
     operands: list[Tensor],
     static: Any,
 ) -> tuple[Tensor, ...]:
-    options = ops.Options(*static, has_sinks=sinks is not None)  # type: ignore[misc]
-    return _transports.call(fn, options, [*tensors, *([] if sinks is None else [sinks]), *operands])
+    *fields, placement = static
+    options = ops.Options(*fields, has_sinks=sinks is not None)  # type: ignore[misc]
+    inputs = [*tensors, *([] if sinks is None else [sinks]), *operands]
+    if not placement:
+        return _transports.call(getattr(ops, name), options, inputs)
+    from torch_bsattn._transports import spmd
+
+    shards, devices = _sharding.read(placement)
+    return spmd.call(getattr(sharding, name), (options, shards), devices, inputs)
 
 
 def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -52,7 +59,7 @@ def forward(
 ) -> tuple[Tensor, ...]:
     """(out, lse)."""
     if query.numel() and key.numel():
-        return _call(ops.forward, (query, key, value), sinks, operands, static)
+        return _call("forward", (query, key, value), sinks, operands, static)
     out, lse = _blank_results(query, key, value)
     return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
 
@@ -68,7 +75,7 @@ def backward(*args: Any) -> tuple[Tensor, ...]:
     query, key, *_, d_lse = tensors
     if not (query.numel() and key.numel()):
         return (*(x.new_zeros(x.shape) for x in tensors[:3]), d_lse.sum(-1))
-    grads = _call(ops.backward, tensors, sinks, operands, static)
+    grads = _call("backward", tensors, sinks, operands, static)
     return grads if sinks is not None else (*grads, d_lse.new_zeros(query.shape[:2]))
 
 
