@@ -6,6 +6,7 @@
     ["take", table, index, ...]           an element; indices are clamped, so an axis of size 1 broadcasts
     ["size", table, axis]                 the length of an axis
     ["from", n, x]                        x, with its operands numbered from n
+    ["let", {name: x, ...}, y]            y, in which, as in each later x, a name stands for its x
     ["shift", offset, x]                  x at q + offset
     ["spans", length, x]                  x, which has `length` rows; under a shift the others are empty
 
@@ -62,6 +63,11 @@ class Reader:
                 return apply(op, self._read(left, place, negated), self._read(right, place, negated))
             case ["from", first, inner]:
                 return self._read(inner, replace(place, first_operand=place.first_operand + first), negated)
+            case ["let", definitions, inner]:
+                names = dict(place.arguments)
+                for name, definition in definitions.items():
+                    names[name] = self._read(definition, replace(place, arguments=names))
+                return self._read(inner, replace(place, arguments=names), negated)
             case ["shift", offset, inner]:
                 q = apply("add", place.arguments["q"], self._read(offset, place))
                 shifted = _Place({**place.arguments, "q": q}, place.first_operand, [])

@@ -70,7 +70,7 @@ def block_sparse_attention(
 
     mask = intersect(as_mask(attn_mask), masks.causal() if _arguments.flag("is_causal", is_causal) else None)
     mask_source, mask_operands = ("true", ()) if mask is None else (mask._source, mask._operands)
-    mod_source, mod_operands = _score_mod.lower(score_mod)
+    mod_source, mod_operands = _score_mod.lower(score_mod, query.device)
     operands = prepare(mask_operands + mod_operands, sizes, query.device)
     if dropout_p:
         operands.append(_dropout.draw_seed(query.device))

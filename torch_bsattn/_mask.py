@@ -11,6 +11,7 @@ from torch import Tensor
 from jax_kernels import inspection
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
 from torch_bsattn import _arguments, _transports
+from torch_bsattn._flex import lowering
 from torch_bsattn._operands import Operand, Sizes, as_offsets, prepare
 
 
@@ -99,9 +100,13 @@ class Mask:
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def _inspect(self, fn: Callable[..., Any], sizes: Sizes) -> tuple[Tensor, ...]:
+        device = self._device()
+        sources, operands = lowering.lower(
+            [self._source], prepare(self._operands, sizes, device), sizes, device
+        )
         # A transport takes its device from the tensors, so there must be one.
-        operands = prepare(self._operands, sizes, self._device()) or [torch.zeros(1, device="cpu")]
-        return _transports.call(fn, inspection.View(self._source, *sizes), operands)
+        operands = operands or [torch.zeros(1, device="cpu")]
+        return _transports.call(fn, inspection.View(sources[0], *sizes), operands)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)

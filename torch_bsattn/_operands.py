@@ -10,6 +10,10 @@ from torch import Tensor
 
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
 
+_SHIFT_HINT = (
+    " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
+)
+
 
 class Sizes(NamedTuple):
     batch: int
@@ -32,9 +36,12 @@ class Operand(NamedTuple):
     convert: Callable[[Tensor], Tensor]  # to a new tensor, of a dtype that a transport carries
     block_size: tuple[int, int] = (1, 1)
     shifted: bool = False  # its query axis then spans absolute positions, and may have any length
+    lengths: tuple[int, int] | None = (
+        None  # the queries and keys that it was made for, if its shape does not say
+    )
 
     def changed(self, tensor: Tensor, shifted: bool) -> Operand:
-        return Operand(tensor, self.name, self.axes, self.convert, self.block_size, shifted)
+        return Operand(tensor, self.name, self.axes, self.convert, self.block_size, shifted, self.lengths)
 
 
 def copied(tensor: Tensor) -> Tensor:
@@ -55,6 +62,23 @@ def as_two_words(ids: Tensor) -> Tensor:
 def as_offsets(offsets: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge value stays out of range."""
     return offsets.to(torch.int64).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
+
+
+def as_block_numbers(indices: Tensor) -> Tensor:
+    """Saturates rather than wraps, so that a huge number still names no block."""
+    return (
+        indices.to(torch.int64).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
+    )
+
+
+def listed_blocks(
+    indices: Tensor, name: str, block_size: tuple[int, int], lengths: tuple[int, int] | None = None
+) -> tuple[str, Operand]:
+    """The source and operand of a mask whose key blocks are listed in [..., q_blocks, k]."""
+    axes = ("batch", "heads", "q", "any")[4 - indices.dim() :]
+    table = f'["listed", 0, {min(block_size[1], MAX_LENGTH)}]'
+    operand = Operand(indices, name, axes, as_block_numbers, block_size, False, lengths)
+    return block_lookup(table, indices.dim(), block_size), operand
 
 
 def block_lookup(table: str, rank: int, block_size: tuple[int, int]) -> str:
@@ -82,6 +106,10 @@ def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
         raise ValueError(
             f"{name} was reshaped to {list(tensor.shape)} after the mask was built; build it again."
         )
+    if operand.lengths is not None:
+        _check_length(name, operand.lengths[1], 1, sizes.kv_len, "keys", "")
+        if not operand.shifted:
+            _check_length(name, operand.lengths[0], 1, sizes.q_len, "queries", _SHIFT_HINT)
     for axis, size in zip(operand.axes, tensor.shape):  # noqa: B905 - dynamo
         if axis == "batch" and size != 1 and size != sizes.batch:
             raise ValueError(
@@ -96,8 +124,7 @@ def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
         if axis in ("kv", "kv?", "both"):
             _check_length(name, size, operand.block_size[1], sizes.kv_len, "keys", "")
         if axis in ("q", "q?", "both") and not operand.shifted:
-            hint = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
-            _check_length(name, size, operand.block_size[0], sizes.q_len, "queries", hint)
+            _check_length(name, size, operand.block_size[0], sizes.q_len, "queries", _SHIFT_HINT)
 
 
 def _check_length(name: str, size: int, block: int, length: int, side: str, hint: str) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from jax_kernels import ops, sharding
 from torch_bsattn import _sharding, _transports
+from torch_bsattn._flex import lowering
+from torch_bsattn._operands import Sizes
 
 # The fields of `ops.Options`, but for `has_sinks`, and what `_sharding.place` gives.
 _STATIC = "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend, str placement"
@@ -27,6 +29,7 @@ def _call(
 ) -> tuple[Tensor, ...]:
     *fields, placement = static
     options = ops.Options(*fields, has_sinks=sinks is not None)  # type: ignore[misc]
+    options, operands = _lowered(options, tensors[0], tensors[1], operands)
     inputs = [*tensors, *([] if sinks is None else [sinks]), *operands]
     if not placement:
         return _transports.call(getattr(ops, name), options, inputs)
@@ -34,6 +37,16 @@ def _call(
 
     shards, devices = _sharding.read(placement)
     return spmd.call(getattr(sharding, name), (options, shards), devices, inputs)
+
+
+def _lowered(
+    options: ops.Options, query: Tensor, key: Tensor, operands: list[Tensor]
+) -> tuple[ops.Options, list[Tensor]]:
+    """With any mask_mod and score_mod as plain source and tables. Dropout's seed stays last."""
+    count = len(operands) - bool(options.dropout_p)
+    sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2])
+    sources, tables = lowering.lower((options.mask, options.score_mod), operands[:count], sizes, query.device)
+    return options._replace(mask=sources[0], score_mod=sources[1]), [*tables, *operands[count:]]
 
 
 def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

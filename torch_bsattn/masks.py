@@ -1,12 +1,26 @@
 """Masks to build attention patterns from. True means attend; combine them with `&`, `|` and `~`."""
 
+from collections.abc import Callable as _Callable
+
 import torch as _torch
 
-from torch_bsattn import _arguments, _operands
+from torch_bsattn import _arguments, _operands, _routing
+from torch_bsattn._flex import record as _record
 from torch_bsattn._mask import Mask as _Mask
 from torch_bsattn._operands import Operand as _Operand
 
-__all__ = ["bigbird", "causal", "documents", "from_blocks", "global_tokens", "key_padding", "sliding_window"]
+__all__ = [
+    "bigbird",
+    "causal",
+    "documents",
+    "from_block_indices",
+    "from_blocks",
+    "from_mask_mod",
+    "global_tokens",
+    "key_padding",
+    "sliding_window",
+    "topk_blocks",
+]
 
 _ENDLESS = 2**30  # further than any two positions lie apart, and short of overflow
 
@@ -88,6 +102,51 @@ def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Ma
     return _Mask(
         f"from_blocks(layout, {block_size})", _operands.block_lookup("0", layout.dim(), sizes), (operand,)
     )
+
+
+def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
+    """Each query block attends to the key blocks listed in `indices`, an integer [..., q_blocks, k].
+
+    The leading axes broadcast to [B, H]. The order is free, a repeat counts once, and -1, like any number
+    that is no block's, is unused.
+    """
+    shapes = "[q_blocks, k], after [heads] or [batch, heads] if they differ"
+    indices = _arguments.tensor("indices", indices, "integer", (2, 3, 4), shapes)
+    source, operand = _operands.listed_blocks(
+        indices, "from_block_indices' indices", _arguments.block_sizes(block_size)
+    )
+    return _Mask(f"from_block_indices(indices, {block_size})", source, (operand,))
+
+
+def topk_blocks(
+    query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size: int, causal: bool = True
+) -> _Mask:
+    """Each query block keeps its own key block and the `k` best others, for each example and query head.
+
+    A key block's score is its mean key times the query block's mean query. With `causal`, it is times the
+    query block's first query instead, and only earlier blocks compete; and-ed with `causal()`, no output then
+    depends on a later token. The choice is made here, on the tensors' device, and has no gradient.
+    """
+    k, block_size = _arguments.integer("k", k), _arguments.integer("block_size", block_size, 1)
+    indices = _routing.best_blocks(query, key, k, block_size, _arguments.flag("causal", causal))
+    lengths = (query.shape[2], key.shape[2])
+    source, operand = _operands.listed_blocks(
+        indices, "topk_blocks' routing", (block_size, block_size), lengths
+    )
+    return _Mask(
+        f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,)
+    )
+
+
+def from_mask_mod(fn: _Callable[..., _torch.Tensor]) -> _Mask:
+    """FlexAttention's `mask_mod`: `fn(b, h, q_idx, kv_idx)` gives a bool from four scalar tensors.
+
+    `fn` is called once, here. The mask keeps the tensors that it captures and reads them at each forward.
+    For other tensors of the same shapes, call `from_mask_mod` again: nothing recompiles.
+    """
+    source, operands = _record.mask_mod(fn)
+    name = "fn" if _torch.compiler.is_compiling() else getattr(fn, "__name__", type(fn).__name__)
+    return _Mask(f"from_mask_mod({name})", source, operands)
 
 
 def bigbird(

@@ -1,0 +1,124 @@
+"""Mask functions as people write them for FlexAttention, for 2 examples, 2 heads and 288 tokens."""
+
+import torch
+from torch.nn.attention.flex_attention import and_masks, create_mask, or_masks
+
+BATCH, HEADS, LENGTH = 2, 2, 288
+SIZES = (BATCH, HEADS, LENGTH, LENGTH)
+
+
+def dense(mask_mod, sizes=SIZES):
+    return create_mask(mask_mod, *sizes, device="cpu")
+
+
+def causal(b, h, q, kv):
+    return q >= kv
+
+
+def prefix_lm(device="cpu"):
+    prefix = torch.tensor([40, 170]).to(device)
+    return or_masks(lambda b, h, q, kv: kv < prefix[b], causal)
+
+
+def dilated_window(device="cpu"):
+    def mask_mod(b, h, q, kv):
+        distance = torch.abs(q - kv)
+        return (distance <= 60) & ((q - kv) % (h + 2) == 0)
+
+    return mask_mod
+
+
+def neighbourhood_2d(device="cpu", rows=16, columns=18, radius=2):
+    def mask_mod(b, h, q, kv):
+        row = (q // columns).clamp(radius, rows - 1 - radius)
+        column = (q % columns).clamp(radius, columns - 1 - radius)
+        return ((row - kv // columns).abs() <= radius) & ((column - kv % columns).abs() <= radius)
+
+    return mask_mod
+
+
+def neighbourhood_3d(device="cpu"):
+    def place(token):
+        return torch.stack([token // 36, token // 6 % 6, token % 6])
+
+    return lambda b, h, q, kv: ((place(q) - place(kv)).abs() <= torch.tensor([1, 2, 1])).all()
+
+
+def block_diffusion(device="cpu", half=LENGTH // 2, block=8):
+    def mask_mod(b, h, q, kv):
+        q_clean, kv_clean = q >= half, kv >= half
+        q_block = torch.where(q_clean == 1, (q - half) // block, q // block)
+        kv_block = torch.where(kv_clean == 1, (kv - half) // block, kv // block)
+        own = (q_block == kv_block) & (q_clean == kv_clean)
+        return own | (kv_clean & ~q_clean & (q_block > kv_block)) | (kv_clean & q_clean & (q_block >= kv_block))
+
+    return mask_mod
+
+
+def shared_prefix(device="cpu"):
+    """Packed answers, each of which sees itself and its own prompt."""
+    lengths = torch.tensor([50, 30, 45, 90, 40, 33])
+    document = torch.repeat_interleave(torch.arange(6), lengths).to(device)
+    offsets, prompt = (lengths.cumsum(0) - lengths).to(device), torch.tensor([0, 0, 0, 3, 3, 3]).to(device)
+
+    def mask_mod(b, h, q, kv):
+        own = (document[q] == document[kv]) & (q - offsets[document[q]] >= kv - offsets[document[kv]])
+        return own | ((prompt[document[q]] == document[kv]) & (kv <= q))
+
+    return mask_mod
+
+
+def _ancestors(nodes):
+    """int [nodes, depth] of a binary tree: a node, its parent and so on, then -1."""
+    return torch.stack([((torch.arange(nodes) + 1) >> up) - 1 for up in range(nodes.bit_length())], 1)
+
+
+def speculative_tree(device="cpu", context=LENGTH - 63):
+    """The index of the table is out of range for the context's own queries."""
+    ancestors = _ancestors(63).to(device)
+
+    def mask_mod(b, h, q, kv):
+        in_tree = (ancestors[(q - context).clamp(min=0)] == kv - context).any()
+        return torch.where(kv < context, kv <= q, (q >= context) & in_tree)
+
+    return mask_mod
+
+
+def tree_table(device="cpu", context=LENGTH - 63):
+    table = (_ancestors(63)[:, :, None] == torch.arange(63)).any(1).to(device)
+
+    def mask_mod(b, h, q, kv):
+        in_tree = table[(q - context).clamp(min=0), (kv - context).clamp(min=0)]
+        return (kv <= q) & ((kv < context) | in_tree)
+
+    return mask_mod
+
+
+def timestamps(device="cpu"):
+    """Nanoseconds since 1970, which need all of int64."""
+    gaps = torch.randint(2**31, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0))
+    time = (1_800_000_000 * 10**9 + gaps.cumsum(1)).to(device)
+    return lambda b, h, q, kv: (time[b, q] - time[b, kv]).abs() < 30 * 10**9
+
+
+def sorted_buckets(device="cpu"):
+    """An operation that the kernels lack, on one side at a time."""
+    edges = torch.tensor([20, 100, 101, 250]).to(device)
+    return and_masks(lambda b, h, q, kv: torch.bucketize(q, edges) == torch.bucketize(kv, edges), causal)
+
+
+def stripes(device="cpu"):
+    """An operation that the kernels lack, on each pair."""
+    return lambda b, h, q, kv: (q - kv < 100) & (torch.gcd(q + h, kv) == 1)
+
+
+PUBLISHED = [
+    prefix_lm,
+    dilated_window,
+    neighbourhood_2d,
+    neighbourhood_3d,
+    block_diffusion,
+    shared_prefix,
+    speculative_tree,
+]
+ALL = [*PUBLISHED, tree_table, timestamps, sorted_buckets, stripes]
