@@ -19,4 +19,25 @@ class Config(NamedTuple):
         return f"Config{tuple(self) if self.options else self[:2]}"
 
 
-WINNERS: dict[tuple[str, str], dict[str, Config]] = {}
+_MEDIUM, _LARGE, _CHUNKED, _HUGE = (512, 512, 512), (1024, 1024, 1024), (1024, 1024, 512), (2048, 2048, 512)
+_SPLIT = Config(_MEDIUM, _MEDIUM, ("split_backward",))
+_SPLASH = {
+    "causal_8k": Config(_HUGE, _HUGE),
+    "window_32k": _SPLIT,
+    "window_global_16k": _SPLIT,
+    "random128_16k": Config(_CHUNKED, _CHUNKED),
+    "random512_16k": _SPLIT,
+    "gqa_window_32k": _SPLIT,
+    "documents_32k": Config(_CHUNKED, (1024, 2048, 512)),
+}
+_TOKAMAX = {
+    **dict.fromkeys(_SPLASH, Config(_MEDIUM, _MEDIUM)),
+    "causal_8k": Config(_CHUNKED, _LARGE, ("skip_diagonal", "fine_diagonal")),
+    "random128_16k": Config(_CHUNKED, _CHUNKED),
+}
+WINNERS = {
+    ("splash", "v5e"): _SPLASH,
+    ("splash", "v6e"): _SPLASH,
+    ("tokamax", "v5e"): _TOKAMAX,
+    ("tokamax", "v6e"): _TOKAMAX,
+}

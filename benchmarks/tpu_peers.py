@@ -21,6 +21,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks import tpu_model
 from benchmarks.cases import CASES, DOCUMENT_LENGTHS, Case
@@ -31,25 +32,37 @@ PACKAGES = {
     "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
     "tokamax": "tokamax._src.ops.splash_attention",
 }
-COMPILER_OPTIONS = {"xla_tpu_scoped_vmem_limit_kib": 96 * 1024}
+# Only for tiles that need it: with so much room, XLA takes minutes to compile a sum of many dQ partials.
+MORE_VMEM = {"xla_tpu_scoped_vmem_limit_kib": 96 * 1024}
 
 
 def _static_mask(masks: Any, case: Case, config: Config) -> Any:
     shape = (case.length, case.length)
     if "longest_document" in config.options:
         case = dataclasses.replace(case, window=DOCUMENT_LENGTHS[1])
-    if case.block_size:
-        return masks.NumpyMask(case.layout.repeat(case.block_size, 0).repeat(case.block_size, 1))
-    if not case.window and not case.global_tokens:
-        return masks.CausalMask(shape)
+
+    class Blocks(masks.Mask):
+        shape = (case.length, case.length)
+        __eq__, __hash__ = object.__eq__, object.__hash__
+
+        def __getitem__(self, tile: tuple[slice, slice]) -> np.ndarray:
+            q, kv = (np.arange(case.length)[axis] // case.block_size for axis in tile)
+            return case.layout[q].take(kv, axis=1)
 
     class Band(masks._ComputableMask):
-        def __eq__(self, other: object) -> bool:
-            return self is other
+        __eq__, __hash__ = object.__eq__, object.__hash__
 
-        def __hash__(self) -> int:
-            return id(self)
+        def __getitem__(self, tile: tuple[slice, slice]) -> np.ndarray:
+            q, kv = (self.q_sequence[axis] for axis in tile)
+            # Planning asks for every tile. Off the diagonal, a band that misses the corners misses it all.
+            if (q[-1] >= kv[0] and kv[-1] >= q[0]) or case.attends(q[[0, -1], None], kv[[0, -1]]).any():
+                return case.attends(q[:, None], kv)
+            return np.zeros((len(q), len(kv)), bool)
 
+    if case.block_size:
+        return Blocks()
+    if not case.window and not case.global_tokens:
+        return masks.CausalMask(shape)
     band = Band(shape, case.attends)
     # A composed mask is read from memory, one tile at a time, instead of being computed.
     return band & masks.FullMask(shape) if "stored_mask" in config.options else band
@@ -99,28 +112,43 @@ def _tokamax(kernels: Any, masks: Any, case: Case, config: Config, interpret: bo
     return kernels.make_splash_mha_single_device(mask, config=kernels.SplashConfig(**fields))
 
 
-def build(peer: str, case: Case, config: Config, interpret: bool = False) -> tuple[Any, tuple, dict]:
-    """A jittable forward and backward, its arguments and its compiler options: to model, or to run."""
+def build(
+    peer: str, case: Case, config: Config, runnable: bool = True, interpret: bool = False
+) -> tuple[Any, tuple, dict]:
+    """A jittable forward and backward, its arguments and its compiler options."""
     kernels = importlib.import_module(f"{PACKAGES[peer]}.splash_attention_kernel")
     masks = importlib.import_module(f"{PACKAGES[peer]}.splash_attention_mask")
     attend = {"splash": _splash, "tokamax": _tokamax}[peer](kernels, masks, case, config, interpret)
 
-    def example(q: Any, k: Any, v: Any, d_out: Any, ids: Any) -> Any:
+    stored = None
+    if case.block_size and not runnable:
+        # These stored tiles come to a gigabyte, which as a constant takes minutes to compile.
+        stored = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if x.size > 2**20 else x, attend
+        )
+
+    def example(kernel: Any, q: Any, k: Any, v: Any, d_out: Any, ids: Any) -> Any:
         segments = None if ids is None else kernels.SegmentIds(ids, ids)
-        out, backward = jax.vjp(lambda *qkv: attend(*qkv, segment_ids=segments), q, k, v)
+        out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segment_ids=segments), q, k, v)
         return out, backward(d_out)
 
-    def step(*examples: tuple) -> list[Any]:
-        return [example(*arrays) for arrays in examples]
+    def step(stored: Any, *examples: tuple) -> list[Any]:
+        return [example(stored or attend, *arrays) for arrays in examples]
 
     q, kv = (jax.ShapeDtypeStruct(shape[1:], jnp.bfloat16) for shape in (case.q_shape, case.kv_shape))
     documents = list(case.document_ids) if case.documents else [None] * case.batch
-    return step, tuple((q, kv, kv, q, ids) for ids in documents), COMPILER_OPTIONS
+    large = max(config.forward[0], config.backward[0]) > 1024 or "dynamic_mask" in config.options
+    return step, (stored, *((q, kv, kv, q, ids) for ids in documents)), MORE_VMEM if large else {}
 
 
 def _estimate(peer: str, chip: str, problems: Sequence[tuple[Case, Config]]) -> list[Any]:
-    jobs = [{"peer": peer, "case": case, "config": config} for case, config in problems]
-    return tpu_model.estimate_each("benchmarks.tpu_peers:build", chip, jobs)
+    jobs = [{"peer": peer, "case": case, "config": config, "runnable": False} for case, config in problems]
+    results = tpu_model.estimate_each("benchmarks.tpu_peers:build", chip, jobs)
+    for (case, _), result in zip(problems, results, strict=True):
+        if case.block_size and not isinstance(result, CompileError):
+            # Were the stored tiles a constant, the compiler would widen them once, not at every step.
+            result.xla = [op for op in result.xla if not op[0].startswith("convert")]
+    return results
 
 
 def modelled_us(peer: str, chip: str, names: Sequence[str] = tuple(CASES)) -> dict[str, float]:
@@ -141,25 +169,26 @@ def measured_us(peer: str, chip: str, name: str) -> float:
 def _first_round(peer: str, case: Case) -> list[Config]:
     """The passes are independent, so each compile tries one forward tiling and one backward."""
     small, medium, large = (256, 256, 256), (512, 512, 512), (1024, 1024, 1024)
-    forward: list[Tiles] = [medium, (1024, 1024, 512), large, (1024, 1024, 256), (512, 1024, 512)]
-    backward: list[Tiles] = [medium, (1024, 1024, 512), large, (512, 1024, 1024), (1024, 2048, 512)]
+    chunked, wide, huge = (1024, 1024, 512), (1024, 2048, 512), (2048, 2048, 512)
+    pairs: list[tuple[Tiles, Tiles]] = [(medium, medium), (chunked, large)]
     if case.block_size == 128:
-        forward[3:] = backward[3:] = [(128, 128, 128), small, (2048, 2048, 512)]
+        pairs += [((128, 128, 128),) * 2, (small, small), ((1024, 1024, 256), chunked)]
     elif case.block_size or case.window:
-        forward[2:4] = [(512, 512, 256), small]
-        backward[1] = (512, 512, 256)
+        pairs += [((512, 512, 256), (512, 512, 256)), ((512, 1024, 512), (512, 1024, 1024))]
     else:
-        forward, backward = [*forward, (2048, 2048, 512)], [*backward, (2048, 2048, 512)]
-    configs = list(itertools.starmap(Config, zip(forward, backward, strict=True)))
-    if peer == "splash":
-        forward = [(1024, 512, 512), (512, 512, 128)]
-        configs += [Config(f, b, ("split_backward",)) for f, b in zip(forward, (medium, large), strict=True)]
-    return configs
+        pairs += [((1024, 1024, 256), chunked), *[(huge, huge)] * (peer == "splash" or not case.documents)]
+    if peer == "tokamax":
+        return list(itertools.starmap(Config, pairs))
+    # Splash's fused backward writes a whole dQ for each tile of keys, so it needs few, wide tiles.
+    configs = [Config(f, b, ("split_backward",) if b[1] < 1024 else ()) for f, b in pairs]
+    return [*configs, Config((1024, 512, 512), wide), Config(large, large, ("split_backward",))]
 
 
 def _variations(peer: str, case: Case, best: Config) -> list[Config]:
     """Options to try on top of the best configuration so far."""
-    variations = [best.plus("k_transposed")]
+    variations = []
+    if not (case.window or case.block_size or case.documents):  # the most work for one transpose of K
+        variations.append(best.plus("k_transposed"))
     if case.window:
         variations.append(best.plus("stored_mask"))
     if peer == "splash" and case.documents:

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 VREG_BYTES = 4096
@@ -184,7 +183,8 @@ def _select(where: np.ndarray, new: Sequence[Any], old: Sequence[Any]) -> list[A
 
 def _block_bytes(aval: Any) -> int:
     *leading, lanes = aval.shape or (1,)
-    return math.prod(leading) * -(-lanes // 128) * 128 * aval.dtype.itemsize
+    itemsize = 4 if aval.dtype == bool else aval.dtype.itemsize  # Pallas passes booleans as int32
+    return math.prod(leading) * -(-lanes // 128) * 128 * itemsize
 
 
 def _memory_space(mapping: Any) -> str:
@@ -273,7 +273,7 @@ def _find_launches(closed: Any, args: Sequence[Any], found: list[tuple[Any, list
 def trace(fn: Any, args: Sequence[Any]) -> list[Launch]:
     """The launches of `fn(*args)`. Arguments that decide the schedule must be arrays, not just shapes."""
     program = jax.make_jaxpr(fn)(*args)
-    known = [None if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x) for x in jax.tree.leaves(args)]
+    known = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in jax.tree.leaves(args)]
     found: list[tuple[Any, list[Any]]] = []
 
     @jax.jit
