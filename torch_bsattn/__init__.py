@@ -4,6 +4,16 @@ from torch_bsattn import hf, masks
 from torch_bsattn._check_tpu import check_tpu
 from torch_bsattn._functional import block_sparse_attention
 from torch_bsattn._mask import Mask
+from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
 from torch_bsattn._module import BlockSparseAttention
 
-__all__ = ["BlockSparseAttention", "Mask", "block_sparse_attention", "check_tpu", "hf", "masks"]
+__all__ = [
+    "BlockSparseAttention",
+    "Mask",
+    "block_sparse_attention",
+    "block_sparse_matmul",
+    "check_tpu",
+    "hf",
+    "masks",
+    "sampled_block_matmul",
+]

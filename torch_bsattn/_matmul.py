@@ -1,0 +1,263 @@
+"""Block-sparse matmuls. Each one's gradients are the two of them again, so every order is sparse."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jax_kernels import matmul as kernels
+from torch_bsattn import _checks, _transports
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_MAX_SIDE = 2**30  # of the sparse matrix, so that padded positions fit in int32
+
+
+def block_sparse_matmul(
+    blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, *, num_rows: int, backend: str = "auto"
+) -> Tensor:
+    """`sparse @ dense`, where `sparse` is `[num_rows, K]` with `blocks[i]` at block `(rows[i], cols[i])`.
+
+    Args:
+        blocks: `[nnz, bm, bk]`. Any part of a block that overhangs the matrix is ignored.
+        rows, cols: integer `[nnz]`, counted in blocks, in any order. Repeats add up. A coordinate out of
+            range is an error for CPU tensors; on a device its block has no effect, and gradient 0.
+        dense: `[K, N]`.
+        num_rows: of the result, in elements.
+        backend: as for `block_sparse_attention`.
+
+    Returns:
+        `[num_rows, N]`, accumulated in float32. Rows without a block are zero.
+    """
+    blocks, dense = _check_operands(("blocks", blocks, "nnz, bm, bk"), ("dense", dense, "K, N"), backend)
+    _check_coordinates(rows, cols, dense.device)
+    if rows.shape[0] != blocks.shape[0]:
+        raise ValueError(
+            f"there are {blocks.shape[0]} blocks but {rows.shape[0]} coordinates; give one row and one "
+            "column for each block."
+        )
+    num_rows = _check_integer("num_rows", num_rows, least=0)
+    _check_sides((num_rows, dense.shape[0]), blocks.shape[1:])
+    return _transports.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
+
+
+def sampled_block_matmul(
+    left: Tensor,
+    right: Tensor,
+    rows: Tensor,
+    cols: Tensor,
+    *,
+    block_size: int | Sequence[int],
+    backend: str = "auto",
+) -> Tensor:
+    """The blocks `(rows[i], cols[i])` of `left @ right`; the rest of the product is never computed.
+
+    Args:
+        left: `[M, K]`.
+        right: `[K, N]`. The transpose of a contiguous tensor, such as `key.T`, needs no copy.
+        rows, cols: integer `[nnz]`, counted in blocks, in any order. A coordinate out of range is an error
+            for CPU tensors; on a device its block is zero, and adds nothing to any gradient.
+        block_size: `(bm, bn)`, or one int for both.
+        backend: as for `block_sparse_attention`.
+
+    Returns:
+        `[nnz, bm, bn]`, accumulated in float32. Any part of a block that overhangs the product is zero.
+    """
+    left, right = _check_operands(("left", left, "M, K"), ("right", right, "K, N"), backend)
+    _check_coordinates(rows, cols, left.device)
+    if left.shape[1] != right.shape[0]:
+        raise ValueError(
+            f"left is {list(left.shape)} and right is {list(right.shape)}, but they must be [M, K] and "
+            "[K, N]; for attention scores, pass key.T as right."
+        )
+    sides = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    if len(sides) != 2:
+        raise ValueError(f"block_size is {block_size}; pass one int, or a pair (bm, bn).")
+    height, width = (_check_integer("block_size", side, least=1) for side in sides)
+    _check_sides((left.shape[0], right.shape[1]), (height, width))
+    return _transports.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
+
+
+def _check_tensor(name: str, tensor: Any, axes: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor of shape [{axes}].")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; pass an ordinary one of shape [{axes}].")
+    if tensor.dim() != len(axes.split(",")):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; pass [{axes}], and use torch.vmap to batch."
+        )
+
+
+def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], backend: str) -> list[Tensor]:
+    """Takes each float operand's name, value and axes. Returns the two, cast if autocast is on."""
+    _checks.check_backend(backend)
+    operands = []
+    for name, tensor, axes in (first, second):
+        _check_tensor(name, tensor, axes)
+        _transports.check_device(tensor.device)
+        if tensor.dtype not in _checks.FLOATS:
+            raise TypeError(f"{name} is {tensor.dtype}; convert it to bfloat16, float16 or float32.")
+        device = tensor.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            tensor = tensor.to(torch.get_autocast_dtype(device))
+        operands.append(tensor)
+    a, b = operands
+    if a.device != b.device:
+        raise ValueError(
+            f"{first[0]} is on {a.device} and {second[0]} on {b.device}; move them to one device."
+        )
+    if a.dtype != b.dtype:
+        raise TypeError(f"{first[0]} is {a.dtype} and {second[0]} is {b.dtype}; convert them to one dtype.")
+    return operands
+
+
+def _check_coordinates(rows: Any, cols: Any, device: torch.device) -> None:
+    for name, tensor in (("rows", rows), ("cols", cols)):
+        _check_tensor(name, tensor, "nnz")
+        if tensor.dtype not in _INTEGERS:
+            raise TypeError(f"{name} is {tensor.dtype}; pass block coordinates as int32 or int64.")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} and the operands on {device}; move it there.")
+    if rows.shape != cols.shape:
+        raise ValueError(f"rows has {rows.shape[0]} entries and cols {cols.shape[0]}; give as many of each.")
+
+
+def _check_integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass an int.")
+    if value < least:
+        raise ValueError(f"{name} is {value}; pass at least {least}.")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def _check_sides(shape: Sequence[int], block: Sequence[int]) -> None:
+    if min(block) < 1:
+        raise ValueError(f"a block is {block[0]} by {block[1]}; both sides must be at least 1.")
+    if max(*shape, *block) > _MAX_SIDE:
+        raise ValueError(
+            f"the sparse matrix is {shape[0]} by {shape[1]}, in blocks of {block[0]} by {block[1]}, but no "
+            f"side may exceed {_MAX_SIDE}; split it."
+        )
+
+
+def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) -> list[Tensor]:
+    """As int32. What is out of range stays so: a plain cast would wrap 2**32 round to block 0."""
+    narrowed = []
+    for name, tensor, length, side in zip(("rows", "cols"), (rows, cols), *problem[1:], strict=True):
+        count = -(-length // side)
+        tensor = tensor.long()
+        if tensor.device.type == "cpu" and (outside := (tensor < 0) | (tensor >= count)).any():
+            at = int(outside.nonzero()[0])
+            raise ValueError(
+                f"{name}[{at}] is {int(tensor[at])}, but {length} elements make {count} blocks of {side}; "
+                f"coordinates count blocks, from 0 to below {count}."
+            )
+        narrowed.append(tensor.clamp(-1, count).int())
+    return narrowed
+
+
+@torch.library.custom_op("bsattn::block_sparse_matmul", mutates_args=())
+def _multiply(
+    blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str
+) -> Tensor:
+    problem = kernels.Problem(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
+    rows, cols = _narrow_coordinates(rows, cols, problem)
+    if 0 in (len(blocks), num_rows, dense.numel()):
+        return dense.new_zeros(num_rows, dense.shape[1])
+    return _transports.call(kernels.multiply, problem, (blocks, rows, cols, dense))[0]
+
+
+@torch.library.custom_op("bsattn::sampled_block_matmul", mutates_args=())
+def _sample(
+    left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str
+) -> Tensor:
+    """Blocks of `left @ right.T`."""
+    problem = kernels.Problem(backend, (left.shape[0], right.shape[0]), (height, width))
+    rows, cols = _narrow_coordinates(rows, cols, problem)
+    if 0 in (len(rows), left.numel(), right.numel()):
+        return left.new_zeros(len(rows), height, width)
+    return _transports.call(kernels.sample, problem, (left, right, rows, cols))[0]
+
+
+@_multiply.register_fake
+def _(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
+    return dense.new_empty(num_rows, dense.shape[1])
+
+
+@_sample.register_fake
+def _(
+    left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str
+) -> Tensor:
+    return left.new_empty(rows.shape[0], height, width)
+
+
+def _one_by_one(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
+    """A vmap rule. Every example has its own coordinates, and so its own launch of one compiled kernel."""
+
+    def rule(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+        def example(pick: Callable[[Tensor, int], Tensor]) -> Tensor:
+            return op(*(x if dim is None else pick(x, dim) for x, dim in zip(args, in_dims, strict=True)))
+
+        if not info.batch_size:  # a sum over nothing is one example of zeros, which gives the shape
+            return example(lambda x, dim: x.sum(dim, dtype=x.dtype))[None][:0], 0
+        return torch.stack([example(lambda x, dim, i=i: x.select(dim, i)) for i in range(info.batch_size)]), 0
+
+    return rule
+
+
+_multiply.register_vmap(_one_by_one(_multiply))
+_sample.register_vmap(_one_by_one(_sample))
+
+
+class _Multiply(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str
+    ) -> Tensor:
+        return _multiply(blocks, rows, cols, dense, num_rows, backend)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.backend = inputs[-1]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        blocks, rows, cols, dense = ctx.saved_tensors
+        d_blocks = d_dense = None
+        if ctx.needs_input_grad[0]:
+            d_blocks = _Sample.apply(d_out, dense, rows, cols, blocks.shape[1], blocks.shape[2], ctx.backend)
+        if ctx.needs_input_grad[3]:
+            d_dense = _Multiply.apply(blocks.mT, cols, rows, d_out, dense.shape[0], ctx.backend)
+        return d_blocks, None, None, d_dense, None, None
+
+
+class _Sample(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str
+    ) -> Tensor:
+        return _sample(left, right, rows, cols, height, width, backend)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.backend = inputs[-1]
+
+    @staticmethod
+    def backward(ctx: Any, d_blocks: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, rows, cols = ctx.saved_tensors
+        d_left = d_right = None
+        if ctx.needs_input_grad[0]:
+            d_left = _Multiply.apply(d_blocks, rows, cols, right, left.shape[0], ctx.backend)
+        if ctx.needs_input_grad[1]:
+            d_right = _Multiply.apply(d_blocks.mT, cols, rows, left, right.shape[0], ctx.backend)
+        return d_left, d_right, None, None, None, None, None
