@@ -1,102 +1,74 @@
-"""Sparse attention as plain XLA loops: each step multiplies a row tile with a few gathered key tiles."""
+"""Sparse attention in plain XLA: an online softmax over each row's non-empty tiles, and a one-pass backward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jax_kernels import features, softmax
-from jax_kernels.planner import plan
-from jax_kernels.predicate import Array, Expr, evaluate
+from jax_kernels import softmax
+from jax_kernels.predicate import Array
 from jax_kernels.problem import Problem
-from jax_kernels.scope import ceil_div, pad_to_multiple
-from jax_kernels.softmax import matmul
+from jax_kernels.softmax import Running, matmul
+from jax_kernels.xla.walk import Row, Step, Walk
 
-TILE = 128
-SLOTS = 4
-
-
-def _tiles(x: Array) -> Array:
-    x = pad_to_multiple(x.astype(jnp.float32), TILE, 2)
-    return x.reshape(*x.shape[:2], -1, TILE, *x.shape[3:])
+_FOLDS = 8
 
 
-def _untiled(x: Array, like: Array) -> Array:
-    return x.reshape(*x.shape[:2], -1, *x.shape[4:])[:, :, : like.shape[2]]
+def _exp2(x: Array) -> Array:
+    """XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element."""
+    return jnp.exp(x * np.float32(np.log(2)))
 
 
-class _Walk:
-    def __init__(self, problem: Problem, kv_heads: int) -> None:
-        self.scope = scope = problem.scope
-        self.group = scope.heads // kv_heads
-        self.schedule = plan(problem.terms.mask, scope, problem.target, TILE, TILE)
-        self.cut = features.cut(problem.terms.exprs, scope, TILE, TILE)
-        self.terms = problem.terms.with_exprs(*self.cut.exprs)
-        self.rows = ceil_div(scope.q_len, TILE)
+def _row_max(logits: Array) -> Array:
+    """Folds the keys first, since XLA:CPU vectorises a select and not a reduction. A NaN may get lost here,
+    and still reaches the result through its own weight."""
+    if logits.shape[-1] % _FOLDS == 0:
+        logits = functools.reduce(lambda a, b: jnp.where(a > b, a, b), jnp.split(logits, _FOLDS, -1))
+    return logits.max(-1, keepdims=True)
 
-    def each_row(self, visit: Callable[..., Any], state: Any) -> Any:
-        def body(i: Array, state: Any) -> Any:
-            return visit(
-                i // self.rows // self.scope.heads, i // self.rows % self.scope.heads, i % self.rows, state
-            )
 
-        return lax.fori_loop(0, self.scope.batch * self.scope.heads * self.rows, body, state)
+def _advance(state: Running, logits: Array) -> tuple[Running, Array, Array]:
+    """`softmax.advance` on the last axis, with this file's maximum and exponential."""
+    row_max = jnp.maximum(state.row_max, _row_max(logits))
+    decay, weights = _exp2(state.row_max - row_max), _exp2(logits - row_max)
+    return Running(row_max, decay * state.row_sum + weights.sum(-1, keepdims=True)), weights, decay
 
-    def each_step(self, b: Array, h: Array, row: Array, visit: Callable[..., Any], state: Any) -> Any:
-        def own(x: Array) -> Array:
-            return jnp.asarray(x)[b % x.shape[0], h % x.shape[1]]
 
-        start, count = (own(x)[0, row] for x in (self.schedule.start, self.schedule.count))
-        offsets = jnp.arange(TILE, dtype=jnp.int32)
-        q = jnp.minimum(row * TILE + offsets, self.scope.q_len - 1)
-
-        def step(i: Array, state: Any) -> Any:
-            slots = i * SLOTS + jnp.arange(SLOTS, dtype=jnp.int32)
-            tiles = jnp.asarray(self.schedule.tiles)[start + jnp.minimum(slots, count - 1)]
-            kv = (tiles[:, None] * TILE + offsets[None]).reshape(-1)
-            live = jnp.repeat(slots < count, TILE) & (kv < self.scope.kv_len)
-
-            def leaf(node: Expr, *indices: Array) -> Array:
-                if node.is_take:
-                    return self.scope.take(node, *indices)
-                if node.op == "feature":
-                    if node.value.side == "q":
-                        return node.value.decode(own(self.cut.q)[node.value.number][q])[:, None]
-                    return node.value.decode(own(self.cut.kv)[node.value.number][kv])[None]
-                return q[:, None] if node.op == "q" else kv[None]
-
-            return visit(tiles, leaf, evaluate(self.terms.mask, leaf) & live[None], state)
-
-        return lax.fori_loop(0, ceil_div(count, SLOTS), step, state)
+def _by_kv_head(x: Array) -> Array:
+    return x.reshape(-1, *x.shape[2:])
 
 
 def forward(
     problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None
 ) -> tuple[Array, Array]:
-    walk = _Walk(problem, key.shape[1])
-    q, k, v = map(_tiles, (query, key, value))
+    walk = Walk(problem, key.shape[1])
+    terms, size = walk.terms, walk.size
+    queries, keys, values = walk.to_rows(query), _by_kv_head(key), _by_kv_head(value)
 
-    def row(b: Array, h: Array, r: Array, results: Any) -> Any:
-        def step(tiles: Array, leaf: softmax.Leaf, allowed: Array, state: Any) -> Any:
-            keys, values = (x[b, h // walk.group, tiles].reshape(-1, x.shape[-1]) for x in (k, v))
-            logits = softmax.logits(walk.terms, leaf, matmul(q[b, h, r], keys, (1, 1)), allowed)
-            running, weights, decay = softmax.advance(state[0], logits, 1)
-            return running, decay * state[1] + matmul(
-                *softmax.dropped(walk.terms, leaf, weights), values, (1, 0)
-            )
+    def one_row(row: Row, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        q = row.read(queries)
 
-        first = softmax.begin(jnp.full((TILE, 1), -jnp.inf if sinks is None else sinks[h], jnp.float32))
-        running, total = walk.each_step(b, h, r, step, (first, jnp.zeros((TILE, v.shape[-1]), jnp.float32)))
+        def accumulate(step: Step, state: tuple[Running, Array]) -> tuple[Running, Array]:
+            running, total = state
+            products = row.by_head(matmul(q, step.read(keys), (2, 2), batch=1))
+            logits = softmax.logits(terms, step.leaf, products, step.allowed)
+            running, weights, decay = _advance(running, logits)
+            (weights,) = softmax.dropped(terms, step.leaf, weights)
+            update = matmul(row.stacked(weights), step.read(values), (2, 1), batch=1)
+            return running, row.stacked(decay) * total + update
+
+        sink = -jnp.inf if sinks is None else sinks[row.heads % len(sinks), None, None]
+        running = softmax.begin(jnp.full((size.heads, size.q_tile, 1), sink, jnp.float32))
+        total = jnp.zeros((*q.shape[:2], value.shape[3]), jnp.float32)
+        running, total = row.each_step(accumulate, (running, total))
         factor, lse = softmax.finish(running)
-        return results[0].at[b, h, r].set(total * factor), results[1].at[b, h, r].set(lse[:, 0])
+        return row.write(results[0], total * row.stacked(factor)), row.write(results[1], lse)
 
-    out, lse = walk.each_row(
-        row, (jnp.zeros((*q.shape[:4], v.shape[-1]), jnp.float32), jnp.zeros(q.shape[:4], jnp.float32))
-    )
-    return _untiled(out, query).astype(query.dtype), _untiled(lse, query)
+    blank = walk.blank_rows(value.shape[3], query.dtype), walk.blank_rows(1, np.dtype(np.float32))
+    out, lse = map(walk.from_rows, walk.each_row(one_row, blank))
+    return out, lse[..., 0]
 
 
 def backward(
@@ -109,29 +81,38 @@ def backward(
     d_out: Array,
     d_lse: Array,
 ) -> tuple[Array, ...]:
-    walk = _Walk(problem, key.shape[1])
-    q, k, v, do = map(_tiles, (query, key, value, d_out))
-    delta = _tiles((out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - d_lse)
-    norm = _tiles(softmax.normaliser(pad_to_multiple(lse, TILE, constant_values=-jnp.inf)))
+    walk = Walk(problem, key.shape[1])
+    terms = walk.terms
+    keys, values = _by_kv_head(key), _by_kv_head(value)
+    queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
+    lses = walk.to_rows(lse, -np.inf)  # so that a padded query has no weights
 
-    def row(b: Array, h: Array, r: Array, grads: Any) -> Any:
-        def step(tiles: Array, leaf: softmax.Leaf, allowed: Array, state: Any) -> Any:
-            where = (b, h // walk.group, tiles)
-            keys, values = (x[where].reshape(-1, x.shape[-1]) for x in (k, v))
-            products, d_weights = matmul(q[b, h, r], keys, (1, 1)), matmul(do[b, h, r], values, (1, 1))
-            stats = (norm[b, h, r][:, None], delta[b, h, r][:, None])
-            weights, d_scores = softmax.gradients(walk.terms, leaf, products, allowed, d_weights, *stats)
+    def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+        q, do = row.read(queries), row.read(d_outs)
+        norm = row.by_head(softmax.normaliser(row.read(lses)))
+        delta = row.by_head((row.read(outs) * do).sum(-1, keepdims=True) - row.read(d_lses))
+
+        def accumulate(step: Step, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            dq, d_keys, d_values = state
+            k, v = step.read(keys), step.read(values)
+            products, d_weights = (row.by_head(matmul(a, b, (2, 2), batch=1)) for a, b in ((q, k), (do, v)))
+            weights, d_scores = softmax.gradients(
+                terms, step.leaf, products, step.allowed, d_weights, norm, delta
+            )
+            weights, d_products = row.stacked(weights), row.stacked(d_scores * terms.scale)
             return (
-                state[0] + matmul(d_scores, keys, (1, 0)),
-                state[1].at[where].add(matmul(d_scores, q[b, h, r], (0, 0)).reshape(SLOTS, TILE, -1)),
-                state[2].at[where].add(matmul(weights, do[b, h, r], (0, 0)).reshape(SLOTS, TILE, -1)),
+                dq + matmul(d_products, k, (2, 1), batch=1),
+                step.add(d_keys, matmul(d_products, q, (1, 1), batch=1)),
+                step.add(d_values, matmul(weights, do, (1, 1), batch=1)),
             )
 
-        dq, dk, dv = walk.each_step(b, h, r, step, (jnp.zeros(q.shape[3:], jnp.float32), *grads[1:]))
-        return grads[0].at[b, h, r].set(dq), dk, dv
+        dq, d_keys, d_values = row.each_step(accumulate, (jnp.zeros_like(q), *grads[1:]))
+        return row.write(grads[0], dq), d_keys, d_values
 
-    dq, dk, dv = walk.each_row(row, tuple(map(jnp.zeros_like, (q, k, v))))
-    grads = (dq * walk.terms.scale, dk * walk.terms.scale, dv)
-    return tuple(
-        _untiled(grad, x).astype(x.dtype) for grad, x in zip(grads, (query, key, value), strict=True)
+    blank = jnp.zeros_like(queries), *(jnp.zeros(x.shape, jnp.float32) for x in (keys, values))
+    d_queries, d_keys, d_values = walk.each_row(one_row, blank)
+    return (
+        walk.from_rows(d_queries),
+        d_keys.reshape(key.shape).astype(key.dtype),
+        d_values.reshape(value.shape).astype(value.dtype),
     )

@@ -1,0 +1,72 @@
+"""How much one step of the CPU's loops takes on.
+
+XLA:CPU runs a loop's iterations one after another, and spreads only single operations over the cores. So a
+step takes all the heads that share a list of tiles, up to what fits a core's cache, and several key tiles.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_kernels.predicate import Expr
+from jax_kernels.schedule import Schedule
+from jax_kernels.scope import Scope
+
+TILE = 128
+STEP_SCORES = 1 << 18  # 1 MiB of float32
+NARROWEST = 256  # keys in a step; Eigen leaves a narrower matmul to one core
+WIDEST = 512  # for rows of unknown length, since on average half of a row's last step is padding
+_FETCH_ROWS = 32  # fetching a key costs about as much as scoring it against so many queries
+_FINE_TILE = 64
+_FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
+
+
+class Blocking(NamedTuple):
+    q_tile: int
+    kv_tile: int
+    slots: int  # key tiles in a step
+    kv_heads: int  # in a step, counted on through the examples
+    group: int  # query heads stacked on each of them
+
+    @property
+    def heads(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
+    def keys(self) -> int:
+        return self.slots * self.kv_tile
+
+
+def choose(mask: Expr, scope: Scope, kv_heads: int) -> Blocking:
+    side = _tile_side(mask, scope)
+    q_tile, kv_tile = min(side, scope.q_len), min(side, scope.kv_len)
+    mask_batch, mask_heads = scope.groups(mask)
+    group = scope.heads // kv_heads if mask_heads == 1 else 1
+    sharing = 1 if mask_heads > 1 else kv_heads * (scope.batch if mask_batch == 1 else 1)
+    rows = max(group * q_tile, _FETCH_ROWS)
+    heads = _largest_divisor(sharing, STEP_SCORES // (rows * NARROWEST))
+    keys = min(max(STEP_SCORES // (heads * rows), NARROWEST), WIDEST)
+    if scope.kv_len <= keys:
+        return Blocking(q_tile, scope.kv_len, 1, heads, group)
+    return Blocking(q_tile, kv_tile, keys // kv_tile, heads, group)
+
+
+def widen(blocking: Blocking, schedule: Schedule) -> Blocking:
+    """Fills a step that has few heads with more keys, if the host has the plan and its rows are long."""
+    if not isinstance(schedule.count, np.ndarray):
+        return blocking
+    room = STEP_SCORES // (blocking.heads * blocking.q_tile * blocking.kv_tile)
+    return blocking._replace(slots=max(blocking.slots, min(room, int(schedule.count.mean()) // 4)))
+
+
+def _tile_side(mask: Expr, scope: Scope) -> int:
+    """Smaller for a layout whose blocks would leave most of a whole tile masked."""
+    divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
+    has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < TILE for divisor in divisors)
+    return _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else TILE
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(d for d in range(1, max(most, 1) + 1) if number % d == 0)
