@@ -159,7 +159,7 @@ def estimate_each(
     return tpu_cycles.sweep(target, chip, cases, keep, read=estimate_program)
 
 
-def estimate(target: str, chip: str, **kwargs: Any) -> Estimate:
+def estimate(target: str, chip: str, /, **kwargs: Any) -> Estimate:
     (result,) = estimate_each(target, chip, [kwargs])
     if isinstance(result, CompileError):
         raise result

@@ -1,6 +1,8 @@
 """Block-sparse matmuls against dense float64 torch, on every backend and device."""
 
 import dataclasses
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -320,3 +322,8 @@ def test_other_integer_types_are_accepted():
 def test_bad_input(call, changes, error, message):
     with pytest.raises(error, match=message):
         call(**changes)
+
+
+def test_the_example_matches_the_fused_kernel(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/attention_from_matmuls.py"), run_name="__main__")
+    assert "dV" in capsys.readouterr().out
