@@ -20,6 +20,12 @@ def abstract_mesh(target: Target | None) -> jax.sharding.AbstractMesh:
     """An empty mesh. Newer Pallas lowers differently for each chip, and reads from the mesh which it is."""
     if target is None or target.platform != "tpu" or jax.__version_info__ < (0, 11):
         return jax.sharding.AbstractMesh((), ())
-    describe: Any = jax.sharding.AbstractDevice
-    device = describe(_DEVICE_KINDS.get(target.chip.name, "TPU v4"), target.chip.cores, "tpu")
+    sharding: Any = jax.sharding
+    device = sharding.AbstractDevice(_DEVICE_KINDS.get(target.chip.name, "TPU v4"), target.chip.cores, "tpu")
     return jax.sharding.AbstractMesh((), (), abstract_device=device)
+
+
+def compiler_options(target: Target) -> dict[str, Any]:
+    """On 0.7.1, XLA:CPU's newer code generator takes twice as long, and its code is no faster."""
+    old_cpu = target.platform == "cpu" and jax.__version_info__ < (0, 7, 2)
+    return {"xla_cpu_use_fusion_emitters": False} if old_cpu else {}

@@ -24,6 +24,9 @@ INSTALLED = {
     "torchax": importlib.util.find_spec("torchax") is not None,
 }
 
+if INSTALLED["torch_tpu"] and not ON_TPU:
+    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # at the first backward it loads libtpu, in every worker
+
 if INSTALLED["xla"]:
     import torch_xla
 

@@ -47,7 +47,8 @@ def compile_for(fn: JaxFunction, static: Hashable, target: Target, signature: Si
     with isolation.tracing(target, device):
         arrays = abstract_arrays(signature, compat.single_device_sharding(device))
         # Without keep_unused, a function that reads none of its inputs would not know its device.
-        return jax.jit(bind(fn, static, target), keep_unused=True).lower(*arrays).compile()
+        lowered = jax.jit(bind(fn, static, target), keep_unused=True).lower(*arrays)
+        return lowered.compile(compat.compiler_options(target))
 
 
 _compile = functools.lru_cache(CACHE_SIZE)(compile_for)

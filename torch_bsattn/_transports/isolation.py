@@ -21,7 +21,7 @@ from jax_kernels import compat
 from jax_kernels.target import Target
 
 # All of these are thread-local, and change what a function traces to.
-_TRACING_DEFAULTS = (
+_TRACING_DEFAULTS: tuple[tuple[Any, Any], ...] = (
     (config.enable_x64, False),
     (config.default_matmul_precision, None),
     (config.numpy_rank_promotion, "allow"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 
@@ -34,7 +35,9 @@ def _numbered(arrays: list[jax.Array], number: int) -> list[jax.Array]:
     return list(_functions[number](*arrays))
 
 
-_operator = torch.tpu.pallas.jax_op("torch_bsattn_transport::call", _numbered)  # type: ignore[attr-defined]
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", ".*jax_op is experimental")  # our concern, not the user's
+    _operator = torch.tpu.pallas.jax_op("torch_bsattn_transport::call", _numbered)  # type: ignore
 
 
 def target(tensor: torch.Tensor) -> Target:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -55,14 +55,21 @@ def runtime_target() -> Target:
 
 
 def call(
-    fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
+    fn: JaxFunction,
+    static: Hashable,
+    target: Target,
+    tensors: Sequence[torch.Tensor],
+    edit: Callable[[str], str] | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    name, computation = _computation(fn, static, target, signature_of(tensors))
+    """`edit` rewrites the exported module's text. It is part of the cache's key."""
+    name, computation = _computation(fn, static, target, signature_of(tensors), edit)
     return tuple(torch_xla._XLAC._xla_user_computation(name, list(tensors), computation))
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _computation(fn: JaxFunction, static: Hashable, target: Target, signature: Signature) -> tuple[str, Any]:
+def _computation(
+    fn: JaxFunction, static: Hashable, target: Target, signature: Signature, edit: Callable[[str], str] | None
+) -> tuple[str, Any]:
     if target.platform == "tpu":
         libtpu.check_versions()
     bound = bind(fn, static, target)
@@ -76,6 +83,8 @@ def _computation(fn: JaxFunction, static: Hashable, target: Target, signature: S
         export = jax.export.export(jax.jit(bound, keep_unused=True), platforms=[target.platform])
         exported = export(*abstract_arrays(signature))
     module = _KERNEL_CALL.sub(r'\1 loc("\2/pallas_call")', exported.mlir_module())
+    if edit is not None:
+        module = edit(module)
     hlo = _jax.mlir.mlir_module_to_xla_computation(module, use_tuple_args=False, return_tuple=True)
     proto = hlo.as_serialized_hlo_module_proto() + _ZERO_MODULE_ID
     return f"bsattn::{bound.__name__}", xla_builder.computation_from_module_proto(bound.__name__, proto)

@@ -121,7 +121,7 @@ def _stand_ins(tensors: Sequence[torch.Tensor]) -> Iterator[list[_Input]]:
         for given in inputs:
             _assign(given.tensor, given.value)
             if given.version is not None:
-                torch._C._autograd._unsafe_set_version_counter([given.tensor], [given.version])
+                torch._C._autograd._unsafe_set_version_counter((given.tensor,), (given.version,))
 
 
 def _marked(value: torch.Tensor, index: int, *, sharded: bool) -> torch.Tensor:
@@ -241,7 +241,7 @@ class _HostReads(TorchFunctionMode):
 def _marks_to_arguments(proto: bytes, shardings: Sequence[str], donated: Sequence[bool]) -> bytes:
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto))
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         block = main.regions[0].blocks[0]
         attributes = [ir.DictAttr.get({})] * len(block.arguments)
         if "arg_attrs" in main.attributes:
@@ -252,7 +252,9 @@ def _marks_to_arguments(proto: bytes, shardings: Sequence[str], donated: Sequenc
             if match := re.match(rf"{_MARK}(\d+)", callee):
                 index = int(match[1])
                 op.result.replace_all_uses_with(block.add_argument(op.result.type, ir.Location.unknown()))
-                named = {"mhlo.sharding": ir.StringAttr.get(shardings[index] or "{replicated}")}
+                named: dict[str, Any] = {
+                    "mhlo.sharding": ir.StringAttr.get(shardings[index] or "{replicated}")
+                }
                 if donated[index]:
                     named["jax.buffer_donor"] = ir.BoolAttr.get(True)
                 attributes.append(ir.DictAttr.get(named))
