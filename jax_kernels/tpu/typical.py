@@ -21,7 +21,7 @@ _SMALLEST_BLOCK = 32  # finer layouts, such as dense masks, are taken to be clus
 def typical(mask: Expr, scope: Scope) -> tuple[Expr, Scope]:
     """A static mask, the same for all examples and heads, and its scope."""
     scope = replace(scope, batch=1, heads=1, tables=list(scope.tables))
-    return _replace(mask, scope, TRUE), scope
+    return _replace(rewrite(mask, scope.likely.get), scope, TRUE), scope
 
 
 def _replace(node: Expr, scope: Scope, unknown: Expr) -> Expr:

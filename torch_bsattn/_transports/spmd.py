@@ -40,7 +40,7 @@ def call(
 ) -> tuple[torch.Tensor, ...]:
     """`_transports.call`, with the mesh's n-th place, in row-major order, on `devices[n]`."""
     edit = None if devices == tuple(range(len(devices))) else _Renumbering(devices)
-    return xla.call(fn, static, _transports.target_for(tensors[0]), tensors, *filter(None, [edit]))
+    return xla.call(fn, static, _transports.target_for(tensors[0]), tensors, edit)
 
 
 @dataclass(frozen=True)
