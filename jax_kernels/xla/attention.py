@@ -1,4 +1,4 @@
-"""Sparse attention in plain XLA: an online softmax over each row's non-empty tiles, and a one-pass backward."""
+"""Attention in plain XLA: an online softmax over each row's non-empty tiles, and a one-pass backward."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def _advance(state: Running, logits: Array) -> tuple[Running, Array, Array]:
     return Running(row_max, decay * state.row_sum + weights.sum(-1, keepdims=True)), weights, decay
 
 
-def _by_kv_head(x: Array) -> Array:
-    return x.reshape(-1, *x.shape[2:])
+def _by_token(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def forward(
@@ -45,7 +45,7 @@ def forward(
 ) -> tuple[Array, Array]:
     walk = Walk(problem, key.shape[1])
     terms, size = walk.terms, walk.size
-    queries, keys, values = walk.to_rows(query), _by_kv_head(key), _by_kv_head(value)
+    queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
 
     def one_row(row: Row, results: tuple[Array, Array]) -> tuple[Array, Array]:
         q = row.read(queries)
@@ -83,7 +83,7 @@ def backward(
 ) -> tuple[Array, ...]:
     walk = Walk(problem, key.shape[1])
     terms = walk.terms
-    keys, values = _by_kv_head(key), _by_kv_head(value)
+    keys, values = _by_token(key), _by_token(value)
     queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
     lses = walk.to_rows(lse, -np.inf)  # so that a padded query has no weights
 

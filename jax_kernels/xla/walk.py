@@ -38,6 +38,11 @@ class Walk:
     def __init__(self, problem: Problem, kv_heads: int) -> None:
         self.scope = scope = problem.scope
         terms = problem.terms
+        if scope.batch * kv_heads * scope.kv_len >= 2**31:
+            raise ValueError(
+                f"the xla backend takes under 2**31 keys in a call, and got {scope.batch} examples of "
+                f"{kv_heads} heads of {scope.kv_len}; pass fewer examples at a time."
+            )
         self.group = scope.heads // kv_heads
         self.size = size = blocking.choose(terms.mask, scope, kv_heads)
         self.schedule = None  # for rows of a single step, where there is nothing to skip
@@ -98,7 +103,51 @@ class Row:
         """As masks and features broadcast against it: [heads, q_tile, width]."""
         return x.reshape(self.size.heads, self.size.q_tile, x.shape[-1])
 
-    def owners(self, table: Array, heads: Array) -> tuple[Array, Array]:
+    def each_step(self, visit: Callable[[Step, State], State], state: State) -> State:
+        schedule, size, kv_len = self.walk.schedule, self.size, self.walk.scope.kv_len
+        if schedule is None:
+            return visit(Step(self, _range(kv_len), self._mask(_range(kv_len), np.True_)), state)
+        where = (*self._owners(schedule.count, self.heads[0]), 0, self.number)
+        start, full, count = (_at(x, *where) for x in (schedule.start, schedule.full, schedule.count))
+        slot_of_key, offset = np.divmod(_range(size.keys), np.int32(size.kv_tile))
+
+        def body(carry: tuple[Array, State]) -> tuple[Array, State]:
+            first, state = carry
+            # Padding repeats the list's last tile, and a ragged tile's last key: nothing else is ever read.
+            tiles = _at(schedule.tiles, start + jnp.minimum(first + slot_of_key, count - 1))
+
+            def positions() -> Array:
+                return jnp.minimum(tiles * size.kv_tile + offset, kv_len - 1)
+
+            def partial_mask() -> Array:
+                live = (first + slot_of_key < count) & (tiles * size.kv_tile + offset < kv_len)
+                return self._mask(positions(), live)
+
+            # The branch also keeps XLA from fusing the mask into its readers, and so working it out per head.
+            allowed = lax.cond(
+                first + size.slots <= full, lambda: jnp.ones((1, size.q_tile, size.keys), bool), partial_mask
+            )
+            return first + size.slots, visit(Step(self, positions(), allowed), state)
+
+        return lax.while_loop(lambda carry: carry[0] < count, body, (np.int32(0), state))[1]
+
+    def leaf(self, cut: features.Cut, heads: Array, kv: Array, node: Expr, *indices: Array) -> Array:
+        """What `predicate.evaluate` asks for, broadcasting to [heads, q_tile, keys]."""
+        if node.is_take:
+            return self.walk.scope.take(node, *indices)
+        q = self.number * self.size.q_tile + _range(self.size.q_tile)
+        positions = {"q": jnp.minimum(q, self.walk.scope.q_len - 1)[:, None], "kv": kv[None]}
+        if node.op != "feature":
+            return positions[node.op]
+        table = getattr(cut, node.value.side)
+        owners = self._owners(table, heads[:, None, None])
+        return node.value.decode(_at(table, *owners, node.value.number, positions[node.value.side]))
+
+    def _mask(self, kv: Array, live: Array) -> Array:
+        leaf = functools.partial(self.leaf, self.walk.mask_cut, self.heads[:1], kv)
+        return jnp.broadcast_to(evaluate(self.walk.terms.mask, leaf) & live, (1, self.size.q_tile, len(kv)))
+
+    def _owners(self, table: Array, heads: Array) -> tuple[Array, Array]:
         """The indices of `heads` in a table of [B or 1, H or 1, ...]."""
         count = np.int32(self.walk.scope.heads)
         return (
@@ -106,73 +155,30 @@ class Row:
             lax.rem(heads, count) if table.shape[1] > 1 else np.int32(0),
         )
 
-    def each_step(self, visit: Callable[[Step, State], State], state: State) -> State:
-        schedule, size, kv_len = self.walk.schedule, self.size, self.walk.scope.kv_len
-        if schedule is None:
-            return visit(Step(self, _range(kv_len), np.True_, None), state)
-        where = (*self.owners(schedule.count, self.heads[0]), 0, self.number)
-        start, full, count = (_at(x, *where) for x in (schedule.start, schedule.full, schedule.count))
-        slot_of_key, offset = np.divmod(_range(size.keys), np.int32(size.kv_tile))
-
-        def body(carry: tuple[Array, State]) -> tuple[Array, State]:
-            first, state = carry
-            slots = first + slot_of_key
-            # Padding repeats the list's last tile, and a ragged tile's last key: nothing else is ever read.
-            kv = _at(schedule.tiles, start + jnp.minimum(slots, count - 1)) * size.kv_tile + offset
-            live = (slots < count) & (kv < kv_len)
-            step = Step(self, jnp.minimum(kv, kv_len - 1), live, first + size.slots <= full)
-            return first + size.slots, visit(step, state)
-
-        return lax.while_loop(lambda carry: carry[0] < count, body, (np.int32(0), state))[1]
-
 
 class Step:
-    """A row's queries against the keys at positions `kv`, of which those not `live` are padding."""
+    """A row's queries against the keys at positions `kv`. Keys and values come as [B * Hkv * Lkv, width]."""
 
-    def __init__(self, row: Row, kv: Array, live: Array, is_full: Array | None) -> None:
-        self._row, self._kv, self._is_whole = row, kv, is_full is None
-        walk, size = row.walk, row.size
-        self._kv_heads = lax.div(row.heads[:: size.group], np.int32(walk.group))[:, None]
-        self.leaf = functools.partial(self._leaf, walk.score_cut, row.heads)
+    def __init__(self, row: Row, kv: Array, allowed: Array) -> None:
+        walk = row.walk
+        self.allowed = allowed
+        self.leaf = functools.partial(row.leaf, walk.score_cut, row.heads, kv)
+        kv_heads = lax.div(row.heads[:: row.size.group], np.int32(walk.group))
+        self._tokens = kv_heads[:, None] * walk.scope.kv_len + kv
+        self._is_contiguous = walk.schedule is None
 
-        def masked() -> Array:
-            allowed = evaluate(walk.terms.mask, functools.partial(self._leaf, walk.mask_cut, row.heads[:1]))
-            return jnp.broadcast_to(allowed & live, (1, size.q_tile, size.keys))
+    def read(self, array: Array) -> Array:
+        tile = self._slice(array) if self._is_contiguous else _at(array, self._tokens.reshape(-1))
+        return tile.reshape(*self._tokens.shape, -1).astype(jnp.float32)
 
-        # The branch also keeps XLA from fusing the mask into its readers, who would work it out for each head.
-        self.allowed = (
-            masked()
-            if is_full is None
-            else lax.cond(is_full, lambda: jnp.ones((1, size.q_tile, size.keys), bool), masked)
-        )
+    def add(self, array: Array, tile: Array) -> Array:
+        tile = tile.reshape(-1, tile.shape[-1])
+        if self._is_contiguous:
+            total, first = self._slice(array) + tile, self._tokens[0, 0]
+            return lax.dynamic_update_slice_in_dim(array, total, first, 0, allow_negative_indices=False)
+        place = array.at[self._tokens.reshape(-1)]
+        return place.add(tile, mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def read(self, tokens: Array) -> Array:
-        """From [B * Hkv, Lkv, width]."""
-        if self._is_whole:
-            return self._heads_of(tokens).astype(jnp.float32)
-        return _at(tokens, self._kv_heads, self._kv).astype(jnp.float32)
-
-    def add(self, tokens: Array, values: Array) -> Array:
-        if self._is_whole:
-            total = self._heads_of(tokens) + values
-            return lax.dynamic_update_slice_in_dim(
-                tokens, total, self._kv_heads[0, 0], 0, allow_negative_indices=False
-            )
-        place = tokens.at[self._kv_heads, self._kv]
-        return place.add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-
-    def _heads_of(self, tokens: Array) -> Array:
-        first, count = self._kv_heads[0, 0], len(self._kv_heads)
-        return lax.dynamic_slice_in_dim(tokens, first, count, allow_negative_indices=False)
-
-    def _leaf(self, cut: features.Cut, heads: Array, node: Expr, *indices: Array) -> Array:
-        row = self._row
-        if node.is_take:
-            return row.walk.scope.take(node, *indices)
-        q = row.number * row.size.q_tile + _range(row.size.q_tile)
-        positions = {"q": jnp.minimum(q, row.walk.scope.q_len - 1)[:, None], "kv": self._kv[None]}
-        if node.op != "feature":
-            return positions[node.op]
-        table = getattr(cut, node.value.side)
-        owners = row.owners(table, heads[:, None, None])
-        return node.value.decode(_at(table, *owners, node.value.number, positions[node.value.side]))
+    def _slice(self, array: Array) -> Array:
+        first, count = self._tokens[0, 0], self._tokens.size
+        return lax.dynamic_slice_in_dim(array, first, count, allow_negative_indices=False)
