@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 
 import torch_bsattn as bsa
+from benchmarks import tpu_model
 from benchmarks.cases import Case
 from jax_kernels.target import CHIPS, Target
 from torch_bsattn import _transports
@@ -48,3 +49,13 @@ def training_step(
 
 def build(case: Case, chip_name: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     return training_step(chip_name, case.q_shape, case.kv_shape, case.mask())
+
+
+def modelled_us(chip: str, cases: Sequence[Case]) -> list[float]:
+    """Forward + backward microseconds a head: one compile for each case."""
+    arguments = [{"case": case, "chip_name": chip} for case in cases]
+    results = tpu_model.estimate_each("benchmarks.tpu_ours:build", chip, arguments)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return [case.per_head_us(result.seconds) for case, result in zip(cases, results, strict=True)]

@@ -41,6 +41,12 @@ def is_hoisted(node: Expr) -> bool:
     return not node.is_pairwise and any(part.op not in _CHEAP for part in node.walk())
 
 
+def count(expr: Expr) -> int:
+    """How many features it is cut into."""
+    tops = {arg for node in expr.walk() if node.is_pairwise for arg in node.args}
+    return sum(map(is_hoisted, tops | {expr}))
+
+
 def cut(exprs: Sequence[Expr], scope: Scope, q_multiple: int, kv_multiple: int) -> Cut:
     vectors: dict[str, list[Array]] = {"q": [], "kv": []}
     hoisted: dict[Expr, Expr] = {}

@@ -14,14 +14,14 @@ from jax_kernels.tpu import backward as backward_kernel
 from jax_kernels.tpu import cost
 from jax_kernels.tpu import forward as forward_kernel
 from jax_kernels.tpu.launch import Launch
-from jax_kernels.tpu.tiling import CELL
+from jax_kernels.tpu.tiling import CELL, Workload
 
 
 def forward(
     problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None
 ) -> tuple[Array, Array]:
     launch = _prepare(problem, query, key, value, is_backward=False)
-    arrays = (_blocked(query, launch.tiling.q_tile), _blocked(key, CELL), _blocked(value, CELL))
+    arrays = (_blocked(query, launch.tiling.row.q_multiple), _blocked(key, CELL), _blocked(value, CELL))
     out, lse = forward_kernel.forward(launch, *arrays, sinks)
     batch, heads, q_len, _ = query.shape
     return _unblocked(out, (batch, heads, q_len, value.shape[3]), query.dtype), lse.reshape(batch, heads, -1)[
@@ -40,16 +40,16 @@ def backward(
     d_lse: Array,
 ) -> tuple[Array, ...]:
     launch = _prepare(problem, query, key, value, is_backward=True)
-    q_tile = launch.tiling.q_tile
+    multiple = launch.tiling.row.q_multiple
     grads = backward_kernel.backward(
         launch,
-        _blocked(query, q_tile),
+        _blocked(query, multiple),
         _blocked(key, CELL),
         _blocked(value, CELL),
-        _blocked(out, q_tile),
-        _statistic(lse, q_tile, -np.inf),  # padding counts as rows with no key
-        _blocked(d_out, q_tile),
-        _statistic(d_lse, q_tile, 0.0),
+        _blocked(out, multiple),
+        _statistic(lse, multiple, -np.inf),  # padding counts as rows with no key
+        _blocked(d_out, multiple),
+        _statistic(d_lse, multiple, 0.0),
     )
     return tuple(
         _unblocked(grad, x.shape, x.dtype) for grad, x in zip(grads, (query, key, value), strict=True)
@@ -63,7 +63,7 @@ def _kernel_dtype(array: Array) -> np.dtype[Any]:
 def _prepare(problem: Problem, query: Array, key: Array, value: Array, is_backward: bool) -> Launch:
     group = query.shape[1] // key.shape[1]
     widths = (ceil_div(x.shape[3], CELL) * CELL for x in (key, value))
-    load = cost.Workload(is_backward, group, *widths, _kernel_dtype(query).itemsize)  # type: ignore[call-arg]
+    load = Workload(is_backward, group, *widths, _kernel_dtype(query).itemsize)  # type: ignore[call-arg]
     return Launch(problem, cost.choose(problem, load), group)
 
 

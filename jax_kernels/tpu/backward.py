@@ -1,8 +1,8 @@
-"""The backward kernel: dQ, dK and dV in one pass of five products, with a chunk's dK and dV summed in VMEM."""
+"""The backward kernel: dQ, dK and dV in one pass of five products, with dK and dV summed in VMEM."""
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,8 +14,11 @@ from jax_kernels import softmax
 from jax_kernels.predicate import Array
 from jax_kernels.softmax import matmul
 from jax_kernels.tpu.launch import Block, Launch, like
-from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, repeat
+from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, repeat, started_early
 from jax_kernels.tpu.tiling import CELL
+
+_TILES_AT_ONCE = 2  # fills a matrix unit of width 256; wider products schedule badly at odd sizes
+_LOOKAHEAD = 2
 
 
 def backward(
@@ -70,32 +73,38 @@ def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
     refs.query_sum[strip] = jnp.zeros(refs.query_sum.shape[2:], jnp.float32)
 
 
-def _accumulate(launch: Launch, refs: SimpleNamespace, step: Step) -> None:
-    keys, values = (jnp.concatenate([ref[tile] for tile in step.tiles]) for ref in (refs.key, refs.value))
-    queries, d_out = (
-        jnp.concatenate([ref[strip] for strip in step.strips]) for ref in (refs.query, refs.d_out)
-    )
-    products, d_weights = matmul(keys, queries, (1, 1)), matmul(values, d_out, (1, 1))  # [keys, queries]
-    statistics = [(refs.norm[strip], refs.delta[strip]) for strip in step.strips]
+def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> None:
+    queries = {step: jnp.concatenate([refs.query[strip] for strip in step.strips]) for step in steps}
+    d_out = {step: jnp.concatenate([refs.d_out[strip] for strip in step.strips]) for step in steps}
+    statistics = {step: [(refs.norm[strip], refs.delta[strip]) for strip in step.strips] for step in steps}
+    d_queries: dict[Step, list[Array]] = {step: [] for step in steps}  # [width, queries]
 
-    def cell(slot: int, column: int) -> list[Array]:
-        where = (_nth(slot), _nth(column))
+    def multiply(step: Step, slots: range) -> tuple[Array, Array, Array]:
+        keys = jnp.concatenate([refs.key[step.tiles[slot]] for slot in slots])
+        values = jnp.concatenate([refs.value[step.tiles[slot]] for slot in slots])
+        return keys, matmul(keys, queries[step], (1, 1)), matmul(values, d_out[step], (1, 1))
+
+    def differentiate(step: Step, slot: int, column: int, *scores: Array) -> list[Array]:
+        products, d_weights = (x[_nth(slot % _TILES_AT_ONCE), _nth(column)] for x in scores)
         leaf, allowed = step.leaf(slot, column), step.allowed(slot, column)
-        both = softmax.gradients(
-            launch.terms, leaf, products[where], allowed, d_weights[where], *statistics[column]
-        )
-        return [x.astype(keys.dtype) for x in both]
+        both = softmax.gradients(launch.terms, leaf, products, allowed, d_weights, *statistics[step][column])
+        return [x.astype(refs.key.dtype) for x in both]
 
-    cells = [[cell(slot, column) for column in range(len(step.strips))] for slot in range(len(step.tiles))]
-    weights, d_scores = (jnp.block([[both[i] for both in row] for row in cells]) for i in (0, 1))
-    d_values, d_keys = matmul(weights, d_out, (1, 0)), matmul(d_scores, queries, (1, 0))
-    d_queries = matmul(keys, d_scores, (0, 0))  # [width, queries]
+    every, columns = range(len(steps[0].tiles)), range(len(steps[0].strips))
+    parts = [(step, every[n : n + _TILES_AT_ONCE]) for step in steps for n in every[::_TILES_AT_ONCE]]
+    for (step, slots), (keys, *scores) in started_early(parts, multiply, _LOOKAHEAD):
+        cells = [[differentiate(step, slot, column, *scores) for column in columns] for slot in slots]
+        weights, d_scores = (jnp.block([[both[i] for both in row] for row in cells]) for i in (0, 1))
+        d_values, d_keys = matmul(weights, d_out[step], (1, 0)), matmul(d_scores, queries[step], (1, 0))
+        d_queries[step].append(matmul(keys, d_scores, (0, 0)))
+        for i, slot in enumerate(slots):
+            refs.value_sum[step.tiles[slot]] += d_values[_nth(i)]
+            refs.key_sum[step.tiles[slot]] += d_keys[_nth(i)]
 
-    for column, strip in enumerate(step.strips):
-        refs.query_sum[strip] += d_queries[:, _nth(column)]
-    for slot, tile in enumerate(step.tiles):
-        refs.value_sum[tile] += d_values[_nth(slot)]
-        refs.key_sum[tile] += d_keys[_nth(slot)]
+    for step in steps:
+        d_query = reduce(jnp.add, d_queries[step])
+        for column, strip in enumerate(step.strips):
+            refs.query_sum[strip] += d_query[:, _nth(column)]
 
 
 def _nth(cell: int) -> slice:

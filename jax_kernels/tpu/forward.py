@@ -13,12 +13,10 @@ from jax_kernels import softmax
 from jax_kernels.predicate import Array
 from jax_kernels.softmax import Running, matmul
 from jax_kernels.tpu.launch import Launch
-from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip
+from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, started_early
 from jax_kernels.tpu.tiling import CELL
 
-# The compiler keeps matrix products in program order. Issuing a cell's scores this many cells before its
-# softmax keeps the matrix units busy meanwhile.
-_LOOKAHEAD = 8
+_LOOKAHEAD = 8  # cells
 
 
 def forward(launch: Launch, query: Array, key: Array, value: Array, sinks: Array | None) -> list[Array]:
@@ -57,28 +55,28 @@ def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
         refs.total[strip] = jnp.zeros(refs.total.shape[2:], jnp.float32)
 
 
-def _accumulate(launch: Launch, refs: SimpleNamespace, step: Step) -> None:
-    cells = [(slot, column) for slot in range(len(step.tiles)) for column in range(len(step.strips))]
-    running = [Running(refs.row_max[strip], refs.row_sum[strip]) for strip in step.strips]
-    totals = [refs.total[strip] for strip in step.strips]  # [v_width, queries]
-    queries = [refs.query[strip] for strip in step.strips]
-    keys, values = (cache(lambda slot, ref=ref: ref[step.tiles[slot]]) for ref in (refs.key, refs.value))
-    products: list[Array] = []
+def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> None:
+    strips = {(step, column): strip for step in steps for column, strip in enumerate(step.strips)}
+    cells = [(step, slot, column) for slot in range(len(steps[0].tiles)) for step, column in strips]
+    running = {at: Running(refs.row_max[strip], refs.row_sum[strip]) for at, strip in strips.items()}
+    totals = {at: refs.total[strip] for at, strip in strips.items()}  # [v_width, queries]
+    queries = {at: refs.query[strip] for at, strip in strips.items()}
+    keys = cache(lambda step, slot: refs.key[step.tiles[slot]])
+    values = cache(lambda step, slot: refs.value[step.tiles[slot]])
 
-    for i, (slot, column) in enumerate(cells):
-        for ahead in cells[len(products) : i + _LOOKAHEAD + 1]:
-            products.append(matmul(keys(ahead[0]), queries[ahead[1]], (1, 1)))
-        leaf = step.leaf(slot, column)
-        logits = softmax.logits(launch.terms, leaf, products[i], step.allowed(slot, column))
-        running[column], weights, decay = softmax.advance(running[column], logits, axis=0)
+    def multiply(step: Step, slot: int, column: int) -> Array:
+        return matmul(keys(step, slot), queries[step, column], (1, 1))
+
+    for (step, slot, column), products in started_early(cells, multiply, _LOOKAHEAD):
+        at, leaf = (step, column), step.leaf(slot, column)
+        logits = softmax.logits(launch.terms, leaf, products, step.allowed(slot, column))
+        running[at], weights, decay = softmax.advance(running[at], logits, axis=0)
         (weights,) = softmax.dropped(launch.terms, leaf, weights)
-        totals[column] = decay * totals[column] + matmul(
-            values(slot), weights.astype(refs.value.dtype), (0, 0)
-        )
+        totals[at] = decay * totals[at] + matmul(values(step, slot), weights.astype(refs.value.dtype), (0, 0))
 
-    for strip, state, total in zip(step.strips, running, totals, strict=True):
-        refs.row_max[strip], refs.row_sum[strip] = state
-        refs.total[strip] = total
+    for at, strip in strips.items():
+        refs.row_max[strip], refs.row_sum[strip] = running[at]
+        refs.total[strip] = totals[at]
 
 
 def _finish_strip(refs: SimpleNamespace, strip: Any) -> None:

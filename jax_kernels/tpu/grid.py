@@ -28,7 +28,7 @@ class Coordinates(NamedTuple):
 class Grid(NamedTuple):
     coordinates: Coordinates
     pages: Array  # int32 [B or 1, H or 1, pages, 1, band_rows * stride]; SMEM holds two at a time
-    stride: int
+    stride: int  # of the lists. An unused slot has tile 0, which even a short last chunk holds.
 
 
 def lay_out(schedule: Schedule, band_rows: int) -> Grid:
@@ -52,9 +52,8 @@ def lay_out(schedule: Schedule, band_rows: int) -> Grid:
         page = np.minimum(np.searchsorted(used, page), len(used) - 1).astype(np.int32)
         start, full, count = (x[:, :, used] for x in (start, full, count))
         limits.check_table("its lists of tiles", 4 * count.size * schedule.width)
-        tiles = np.take(
-            schedule.tiles, start[..., None] + np.arange(schedule.width, dtype=np.int32), mode="clip"
-        )
+        slot = np.arange(schedule.width, dtype=np.int32)
+        tiles = np.take(schedule.tiles, start[..., None] + slot, mode="clip") * (slot < count[..., None])
     else:  # the lists are evenly spaced already
         tiles = pad_to_multiple(jnp.reshape(schedule.tiles, (*schedule.count.shape, -1)), band_rows, axis=3)
         tiles = tiles.reshape(*count.shape, schedule.width)

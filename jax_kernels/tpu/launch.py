@@ -22,7 +22,7 @@ from jax_kernels.planner import plan
 from jax_kernels.predicate import Array, namespace
 from jax_kernels.problem import Problem
 from jax_kernels.scope import pad_to_multiple
-from jax_kernels.tpu import cost, grid, pair_tables
+from jax_kernels.tpu import budget, grid, ladder, pair_tables
 from jax_kernels.tpu.tiling import CELL, Tiling
 
 
@@ -47,20 +47,24 @@ class Launch:
         self.scope = scope = problem.scope
         self._target = problem.target
         self._key_heads = scope.heads // group
-        self._stacks = group // tiling.stack
+        self._stacks = group // tiling.row.stack
 
         mask, *others = problem.terms.exprs
-        schedule = plan(mask, scope, problem.target, tiling.q_tile, CELL, tiling.chunk_tiles)
+        schedule = plan(mask, scope, problem.target, tiling.row.q_tile, CELL, tiling.chunk_tiles)
         self._grid = grid.lay_out(schedule, tiling.band_rows)
         self.stride = self._grid.stride
         self.is_chunked = schedule.count.shape[2] > 1
-        tables = pair_tables.build(mask, scope, tiling.q_tile)
-        cut = features.cut([tables.mask, *others], scope, tiling.q_tile, CELL)
+        self.clear_slots: dict[int, int] = {}  # of each masked size; known only for a plan made on the host
+        if mask.is_static:
+            lists = ladder.abreast(schedule.full, schedule.count, tiling.row.abreast)
+            self.clear_slots = tiling.ladder.clear_slots(*lists)
+        tables = pair_tables.build(mask, scope, tiling.row.q_tile)
+        cut = features.cut([tables.mask, *others], scope, tiling.row.q_multiple, CELL)
         self.terms = problem.terms.with_exprs(*cut.exprs)
         self._mask_blocks = dict(self._blocks_of_mask(tables, cut))
 
     def per_query(self, array: Any) -> Block:
-        shape = (self.tiling.stack, self.tiling.band_strips, *array.shape[2:])
+        shape = (self.tiling.row.stack, self.tiling.band_strips, *array.shape[2:])
         return Block(array, self._spec(shape, lambda at: (at.stack, at.band, 0, 0)))
 
     def per_key(self, array: Any) -> Block:
@@ -68,7 +72,7 @@ class Launch:
         return Block(array, self._spec(shape, lambda at: (at.key_head, at.chunk, 0, 0)))
 
     def per_strip_scratch(self, height: int) -> Any:
-        return pltpu.VMEM((self.tiling.stack, self.tiling.band_strips, height, CELL), jnp.float32)
+        return pltpu.VMEM((self.tiling.row.stack, self.tiling.band_strips, height, CELL), jnp.float32)
 
     def run(
         self,
@@ -98,7 +102,7 @@ class Launch:
             arrays = {key: block.array for key, block in inputs.items()} | dict(
                 zip(carried, before, strict=True)
             )
-            inner = "arbitrary" if sums_over_queries else "parallel"
+            inner = "arbitrary" if sums_over_queries or self.is_chunked else "parallel"
             call = pl.pallas_call(
                 body,
                 grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -108,11 +112,11 @@ class Launch:
                     out_specs=[block.spec for block in outputs.values()],
                     scratch_shapes=list(scratch.values()),
                 ),
-                out_shape=[block.array for block in outputs.values()],
+                out_shape=[like(x) for x in before] or [block.array for block in outputs.values()],
                 input_output_aliases={3 + names.index(key): i for i, key in enumerate(carried)},
                 compiler_params=pltpu.CompilerParams(
                     dimension_semantics=("parallel", inner, inner),  # type: ignore[arg-type]
-                    vmem_limit_bytes=cost.vmem_limit(self._target.chip),
+                    vmem_limit_bytes=budget.vmem_limit(self._target.chip),
                     disable_bounds_checks=True,  # the planner writes only valid tiles, whatever the mask holds
                 ),
                 interpret=self._target.interpret("tpu"),
@@ -122,7 +126,16 @@ class Launch:
 
         coordinates = self._grid.coordinates
         if self.is_chunked:
-            return lax.scan(one_chunk, [inputs[key].array for key in carried], coordinates)[0]
+            # In whole blocks, since the strict interpreter cannot write a short last block in place.
+            pairs = zip(carried, outputs.values(), strict=True)
+            first = [
+                pad_to_multiple(inputs[key].array, out.spec.block_shape[1], axis=1) for key, out in pairs
+            ]
+            results = lax.scan(one_chunk, first, coordinates)[0]
+            return [
+                result[:, : block.array.shape[1]]
+                for result, block in zip(results, outputs.values(), strict=True)
+            ]
         only = grid.Coordinates(*(x[0] for x in coordinates))
         return one_chunk([], only._replace(steps=len(only.band)))[0]
 
@@ -145,7 +158,7 @@ class Launch:
             return example, lax.rem(at.stack, self._key_heads * self._stacks) if per_head else 0, *index(at)
 
         return Block(
-            array, self._spec((None, self.tiling.stack if per_head else 1, *shape), grouped, **options)
+            array, self._spec((None, self.tiling.row.stack if per_head else 1, *shape), grouped, **options)
         )
 
     def _blocks_of_mask(self, tables: pair_tables.Tables, cut: features.Cut) -> Any:

@@ -6,8 +6,9 @@ a query's statistics take one lane, and the backward transposes no scores.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial, reduce
+from itertools import starmap
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,17 +32,17 @@ class Step:
     def __init__(
         self, launch: Launch, refs: SimpleNamespace, row: Array, first: Array, size: int, masked: bool
     ) -> None:
-        self._launch, self._refs, self._masked = launch, refs, masked
+        self._launch, self._refs = launch, refs
         tiling = launch.tiling
         count = _listed(launch, refs, row, grid.COUNT)
+        self._clear = launch.clear_slots.get(size, 0) if masked else size  # so many slots need no mask
         slots = [first + slot for slot in range(size)]
         self._live = [slot < count for slot in slots]
-        if masked:
-            slots = [jnp.minimum(slot, count - 1) for slot in slots]
+        slots[self._clear :] = [jnp.where(slot < count, slot, 0) for slot in slots[self._clear :]]
         self.tiles = [_listed(launch, refs, row, grid.TILES + slot) for slot in slots]
-        self._strips = [row * tiling.row_strips + strip for strip in range(tiling.row_strips)]
+        self._strips = [row * tiling.row.strips + strip for strip in range(tiling.row.strips)]
         # Where each of the row's strips is in a per-query block.
-        self.strips = [(head, strip) for head in range(tiling.stack) for strip in self._strips]
+        self.strips = [(head, strip) for head in range(tiling.row.stack) for strip in self._strips]
         self._of_keys, self._of_queries = cache(self._key_leaf), cache(self._query_leaf)
         self._mask = cache(self._evaluate_mask)
 
@@ -51,13 +52,11 @@ class Step:
 
     def allowed(self, slot: int, column: int) -> Array | None:
         """Its mask, or None if all its pairs attend. Stacked heads share it."""
-        return self._mask(slot, column % len(self._strips)) if self._masked else None
+        return self._mask(slot, column % len(self._strips)) if slot >= self._clear else None
 
     def _evaluate_mask(self, slot: int, strip: int) -> Array | None:
         mask, kv_len = self._launch.terms.mask, self._launch.scope.kv_len
         allowed = None if mask == TRUE else evaluate(mask, partial(self._leaf, slot, 0, strip))
-        if slot == 0 and kv_len % CELL == 0 and (allowed is None or allowed.shape == _SHAPE):
-            return allowed  # a step's first slot is never past the end
         exists = self._of_keys(slot, Expr("kv")) < jnp.where(self._live[slot], kv_len, 0)
         return exists if allowed is None else allowed & exists
 
@@ -87,7 +86,9 @@ class Step:
             first = (self._refs.band * self._launch.tiling.band_strips + self._strips[strip]) * CELL
             positions = first + lax.broadcasted_iota(jnp.int32, _SHAPE, 1)
             q_len = self._launch.scope.q_len  # padding repeats the last query, for which score_mod is defined
-            return jnp.minimum(positions, q_len - 1) if q_len % self._launch.tiling.q_tile else positions
+            return (
+                jnp.minimum(positions, q_len - 1) if q_len % self._launch.tiling.row.q_multiple else positions
+            )
         ref = self._refs.q_features
         words = ref[head % ref.shape[0], self._strips[strip], pl.ds(node.value.number, 1), :]
         return node.value.decode(jnp.broadcast_to(words, _SHAPE))
@@ -107,30 +108,37 @@ def _listed(launch: Launch, refs: SimpleNamespace, row: Array, entry: Any) -> Ar
     return refs.page[0, 0, 0, row * launch.stride + entry]
 
 
-def for_each_step(launch: Launch, refs: SimpleNamespace, accumulate: Callable[[Step], None]) -> None:
-    """Visits the band's non-empty tiles. These loops cost a few cycles a turn, where a grid step costs 300."""
-    ladder = launch.tiling.ladder
+def for_each_step(launch: Launch, refs: SimpleNamespace, accumulate: Callable[[list[Step]], None]) -> None:
+    """Visits the band's non-empty tiles, with a Step for each row abreast.
 
-    def visit_row(row: Array) -> None:
-        def steps(first: Array, count: Array, size: int, masked: bool) -> Array:
-            repeat(count, lambda i: accumulate(Step(launch, refs, row, first + i * size, size, masked)))
+    These loops cost a few cycles a turn, where a step of the grid costs 300.
+    """
+    ladder, abreast = launch.tiling.ladder, launch.tiling.row.abreast
+
+    def visit_rows(group: Array) -> None:
+        rows = [group * abreast + row for row in range(abreast)]
+
+        def take(first: Array, size: int, masked: bool) -> None:
+            accumulate([Step(launch, refs, row, first, size, masked) for row in rows])
+
+        def take_many(first: Array, count: Array, size: int, masked: bool) -> Array:
+            repeat(count, lambda i: take(first + i * size, size, masked))
             return first + count * size
 
-        full, count = (_listed(launch, refs, row, entry) for entry in (grid.FULL, grid.COUNT))
+        full = reduce(jnp.minimum, (_listed(launch, refs, row, grid.FULL) for row in rows))
+        count = reduce(jnp.maximum, (_listed(launch, refs, row, grid.COUNT) for row in rows))
         unmasked, masked, rest = ladder.cut(full, count, lax.div)
-        done = steps(0, unmasked, ladder.unmasked, masked=False) if ladder.unmasked else 0
-        done = steps(done, masked, ladder.masked[0], masked=True)
-        for size, too_few in ladder.tails:
-            pl.when((rest > too_few) & (rest <= size))(
-                lambda size=size: accumulate(Step(launch, refs, row, done, size, True))
-            )
+        done = take_many(0, unmasked, ladder.unmasked, masked=False) if ladder.unmasked else 0
+        done = take_many(done, masked, ladder.masked[0], masked=True)
+        for size, is_taken in ladder.tails(rest):
+            pl.when(is_taken)(partial(take, done, size, masked=True))
 
-    repeat(launch.tiling.band_rows, visit_row)
+    repeat(launch.tiling.band_rows // abreast, visit_rows)
 
 
 def for_each_strip(launch: Launch, visit: Callable[[tuple[int, Array]], None]) -> None:
     """Visits the band's strips, several to a turn so that their transposes overlap."""
-    stack, strips = launch.tiling.stack, launch.tiling.band_strips
+    stack, strips = launch.tiling.row.stack, launch.tiling.band_strips
     unroll = max(n for n in range(1, max(1, 8 // stack) + 1) if strips % n == 0)
 
     def turn(i: Array) -> None:
@@ -143,3 +151,17 @@ def for_each_strip(launch: Launch, visit: Callable[[tuple[int, Array]], None]) -
 
 def repeat(count: Any, body: Callable[[Array], None]) -> None:
     lax.fori_loop(0, count, lambda i, _: body(i), None)
+
+
+def started_early(
+    items: Sequence[Any], start: Callable[..., Any], lookahead: int
+) -> Iterator[tuple[Any, Any]]:
+    """Each item with `start(*item)`, which is called `lookahead` items ahead.
+
+    The compiler keeps matrix products in program order, so the matrix units would idle during each softmax
+    unless later scores were asked for before it.
+    """
+    started: list[Any] = []
+    for i, item in enumerate(items):
+        started += starmap(start, items[len(started) : i + lookahead + 1])
+        yield item, started[i]

@@ -1,0 +1,114 @@
+"""The TPU kernels through the real compiler: that they compile, fit and stay fast."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+from benchmarks import tpu_ours
+from benchmarks.cases import CASES
+from jax_kernels.target import CHIPS
+from tests.tpu_compile import compile_for
+from torch_bsattn import masks
+
+pytestmark = pytest.mark.libtpu
+OLD_STACK = jax.__version__ == "0.7.1"
+EVERY_CHIP = ["v4", "v5e", "v5p", "v6e"] if OLD_STACK else ["v5e", "v6e", "tpu7x"]
+
+
+def flags(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
+def documents(*shape):
+    return masks.documents(torch.zeros(shape, dtype=torch.int64))
+
+
+def step(chip, q_shape, kv_shape, mask, dtype=jnp.bfloat16, v_width=None, **options):
+    fn, args = tpu_ours.training_step(chip, q_shape, kv_shape, mask, **options)
+    v_width = v_width or q_shape[3]
+    shapes = (q_shape, kv_shape, (*kv_shape[:3], v_width), (*q_shape[:3], v_width))
+    return fn, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), *args[4:]
+
+
+def kernels(compiled):
+    return re.findall(r"%(bsattn_[a-z]+)\S* = .*tpu_custom_call", compiled.as_text())
+
+
+def peak_bytes(compiled):
+    memory = compiled.memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+SMALL = {
+    "bf16, 16 wide, documents": ((2, 2, 333, 16), (2, 1, 333, 16), documents(2, 333) & masks.causal()),
+    "fp32, 192 and 80 wide, blocks": (
+        (1, 2, 130, 192), (1, 2, 200, 192), masks.from_blocks(flags(2, 9, 13), 16).shift(7), jnp.float32, 80,
+    ),
+    "fp16, 256 wide, bits": ((1, 1, 1, 256), (1, 1, 257, 256), masks.from_blocks(flags(1, 86), 3), jnp.float16),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("chip", EVERY_CHIP)
+@pytest.mark.parametrize("name", SMALL)
+def test_dtypes_widths_and_ragged_lengths(chip, name):
+    assert kernels(compile_for(chip, *step(chip, *SMALL[name]))) == ["bsattn_forward", "bsattn_backward"]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(jnp.bfloat16, 128), (jnp.float32, 256)])
+def test_long_keys_fit_the_smallest_vmem(dtype, width):
+    shape = (1, 2, 20_000, width)
+    compiled = compile_for("v4", *step("v4", shape, shape, documents(20_000) & masks.causal(), dtype))
+    assert len(kernels(compiled)) == 2
+
+
+def dots(jaxpr):
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "dot_general":
+            yield eqn
+        for inner in jax.tree.leaves(list(eqn.params.values())):
+            if hasattr(getattr(inner, "jaxpr", inner), "eqns"):
+                yield from dots(getattr(inner, "jaxpr", inner))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize("backend", ["pallas_tpu", "xla"])
+def test_every_float32_product_asks_for_full_precision(dtype, backend):
+    """A CPU gives float32 accuracy whatever is asked, so no test of numbers can see this."""
+    fn, *args = step("v5e", (1, 2, 600, 64), (1, 1, 600, 64), documents(600), dtype, backend=backend)
+    found = list(dots(jax.make_jaxpr(fn)(*args).jaxpr))
+    assert len(found) >= 7
+    for eqn in found:
+        assert all(var.aval.dtype == jnp.float32 for var in eqn.invars)
+        assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+
+
+@pytest.mark.skipif(not OLD_STACK, reason="one compiler is enough for these long compiles")
+class TestScale:
+    def test_a_million_tokens_fit_v5e_at_a_flat_cost_in_memory(self):
+        per_token = []
+        for length in (1 << 14, 1 << 20):
+            shape = (1, 1, length, 128)
+            mask = (masks.sliding_window(left=1023) | masks.global_tokens(128)) & documents(length)
+            compiled = compile_for("v5e", *step("v5e", shape, shape, mask))
+            assert len(kernels(compiled)) == 2
+            per_token.append(peak_bytes(compiled) / length)
+        assert per_token[1] * (1 << 20) < CHIPS["v5e"].hbm_bytes
+        assert per_token[1] < 1.5 * per_token[0]
+
+    @pytest.mark.parametrize("kind", ["causal", "blocks"])
+    def test_tile_lists_far_past_smem(self, kind):
+        shape = (1, 4, 1 << 18, 128)
+        mask = masks.causal() if kind == "causal" else masks.from_blocks(flags(4, 2048, 2048), 128)
+        assert peak_bytes(compile_for("v5e", *step("v5e", shape, shape, mask))) < CHIPS["v5e"].hbm_bytes
+
+    @pytest.mark.parametrize(
+        ("chip", "held"), [("v5e", {"causal_8k": 0, "random128_16k": 0}), ("v6e", {"window_32k": 0})]
+    )
+    def test_the_main_kernels_keep_their_cycles(self, chip, held):
+        """Modelled microseconds a head. A change that moves one by 2% updates it here and in the docs."""
+        assert tpu_ours.modelled_us(chip, [CASES[name] for name in held]) == pytest.approx(
+            list(held.values()), rel=0.02
+        )
