@@ -1,11 +1,94 @@
-"""The seed of dropout's pattern, drawn from the generator of the tensors' device."""
+"""The seed of dropout's pattern: drawn from the device's generator, and found again by a recomputation.
+
+Checkpointing runs a forward a second time, during the backward, and restores the generators for it. But
+torch's own restores only the CPU's when the tensors are on xla, and either kind can be told to restore none.
+So each draw also takes a ticket from the CPU's generator. A recomputation that gets a known ticket is given
+that draw's seed, and one that gets another raises.
+"""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+_REMEMBERED = 1 << 16  # draws; a checkpointed forward may lie this far before its backward
+
+
+@dataclasses.dataclass
+class _Draw:
+    xla_state: int | None
+    awaits_replay: bool
+    ambiguous: bool = False  # the ticket also belongs to an earlier draw that awaits its replay
+
+
+_draws: collections.OrderedDict[tuple[torch.device, int], _Draw] = collections.OrderedDict()
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """int32 [2]."""
+    """int32 [2]. It is a value of the graph, so a new one never recompiles."""
+    if torch.compiler.is_compiling():  # the compiler does its own recomputing
+        return _random_words(device)
+    key = device, _ticket()
+    if torch._C._current_graph_task_id() == -1:  # no backward is running
+        _remember(key, _xla_state(device))
+        return _random_words(device)
+    return _replay(device, _draws.get(key))
+
+
+def _random_words(device: torch.device) -> Tensor:
     return torch.randint(0, 2**31 - 1, (2,), dtype=torch.int32, device=device)
+
+
+def _ticket() -> int:
+    with _disable_current_modes(), torch._C._DisableFuncTorch():  # a real number, even under a tracer or vmap
+        return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _xla_state(device: torch.device) -> int | None:
+    if device.type != "xla":
+        return None
+    from torch_xla.core import xla_model
+
+    return int(xla_model.get_rng_state(device))
+
+
+def _inside_checkpoint() -> bool:
+    """A reentrant one is a Function's forward, which turns forward AD off; the other kind hooks saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or not torch._C._is_fwd_grad_enabled()
+
+
+def _remember(key: tuple[torch.device, int], xla_state: int | None) -> None:
+    earlier = _draws.pop(key, None)
+    if earlier and earlier.awaits_replay and (earlier.ambiguous or earlier.xla_state != xla_state):
+        _draws[key] = _Draw(xla_state, awaits_replay=True, ambiguous=True)
+    else:
+        _draws[key] = _Draw(xla_state, _inside_checkpoint())
+    if len(_draws) > _REMEMBERED:
+        _draws.popitem(last=False)
+
+
+def _replay(device: torch.device, draw: _Draw | None) -> Tensor:
+    if draw is None:
+        raise RuntimeError(
+            "attention with dropout is being recomputed in a backward without its forward's random state, "
+            "so the gradients would be wrong; checkpoint with preserve_rng_state=True."
+        )
+    draw.awaits_replay = False
+    if draw.ambiguous:
+        raise RuntimeError(
+            "two forwards of attention with dropout began from one state of the CPU's generator and different "
+            "states of the xla device's, so their recomputations cannot be told apart; wherever you call "
+            "torch.manual_seed, call torch_xla.manual_seed too."
+        )
+    if draw.xla_state == _xla_state(device):
+        return _random_words(device)
+    from torch_xla.core import xla_model
+
+    with xla_model.fork_rng(device):
+        xla_model.set_rng_state(draw.xla_state, device)
+        return _random_words(device)

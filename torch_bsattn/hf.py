@@ -6,7 +6,7 @@ from typing import Any as _Any
 
 from torch import Tensor as _Tensor
 
-from torch_bsattn import _checks
+from torch_bsattn import _checks, _sharding
 from torch_bsattn._mask import Mask as _Mask
 from torch_bsattn._mask_inputs import as_mask as _as_mask
 
@@ -20,6 +20,8 @@ def register(
     *,
     name: str = "bsattn",
     backend: str = "auto",
+    mesh: _Any = None,
+    partition_spec: _sharding.PartitionSpec | None = None,
 ) -> None:
     """Lets models be loaded with `attn_implementation=name`. Registering a name again replaces it.
 
@@ -30,7 +32,7 @@ def register(
         mask: a pattern to and with the mask of every self-attention layer. Its positions count a document's
             real tokens from 0, so a text gives the same result however it is padded, packed or cached.
         name: for `attn_implementation`.
-        backend: as in `block_sparse_attention`.
+        backend, mesh, partition_spec: as in `block_sparse_attention`.
     """
     if not isinstance(name, str):
         raise TypeError(f"name is a {type(name).__name__}; pass a string.")
@@ -40,6 +42,7 @@ def register(
             'digits, "_" and "-", such as "bsattn_window".'
         )
     _checks.check_backend(backend)
+    _sharding.check_arguments(mesh, partition_spec)
     pattern = _as_mask(mask)
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
@@ -50,7 +53,7 @@ def register(
     from torch_bsattn._hf import attention, model_mask
     from torch_bsattn._hf.pattern import Pattern
 
-    options: dict[str, _Any] = {"backend": backend}
+    options: dict[str, _Any] = {"backend": backend, "mesh": mesh, "partition_spec": partition_spec}
     implementation = attention.Implementation(None if pattern is None else Pattern(pattern), options)
     AttentionInterface.register(name, implementation.attend)
     AttentionMaskInterface.register(name, _functools.partial(model_mask.build, implementation.is_bucketed))

@@ -110,6 +110,8 @@ class Implementation:
             return mask, tokens.padded
 
         q_start, kv_start = document_starts(tokens, position_ids, starts)
+        if self.is_bucketed(query.device):  # batches with and without padding then share a kernel
+            q_start, kv_start = q_start.expand(batch, -1), kv_start.expand(batch, -1)
         kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
         mask = intersect(mask, masks.documents(*tokens.pad(q_start, kv_ids, (_NO_QUERY, _NO_KEY))))
         if pattern is not None:
