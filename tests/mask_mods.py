@@ -1,7 +1,12 @@
 """Mask functions as people write them for FlexAttention, for 2 examples, 2 heads and 288 tokens."""
 
+import jax.numpy as jnp
 import torch
 from torch.nn.attention.flex_attention import and_masks, create_mask, or_masks
+
+from jax_kernels import inspection, planner
+from jax_kernels.target import Target
+from torch_bsattn._transports import dlpack
 
 BATCH, HEADS, LENGTH = 2, 2, 288
 SIZES = (BATCH, HEADS, LENGTH, LENGTH)
@@ -9,6 +14,24 @@ SIZES = (BATCH, HEADS, LENGTH, LENGTH)
 
 def dense(mask_mod, sizes=SIZES):
     return create_mask(mask_mod, *sizes, device="cpu")
+
+
+def plan_of(mask, sizes, tile=512):
+    source, operands = mask._lowered(sizes, torch.device("cpu"))
+    expr, scope = inspection.View(source, *sizes).read([jnp.asarray(x.numpy()) for x in operands])
+    return planner.plan(expr, scope, Target("cpu"), tile, tile)
+
+
+def compilations(device):
+    """Runs what is pending, and counts what has been compiled, and on xla read back by the step, so far."""
+    if device.type != "xla":
+        return dlpack._compile.cache_info().misses
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    torch_xla.sync(wait=True)
+    fallbacks = {name: metrics.counter_value(name) for name in metrics.counter_names() if "aten::" in name}
+    return metrics.counter_value("UncachedCompile"), fallbacks
 
 
 def causal(b, h, q, kv):
@@ -50,7 +73,9 @@ def block_diffusion(device="cpu", half=LENGTH // 2, block=8):
         q_block = torch.where(q_clean == 1, (q - half) // block, q // block)
         kv_block = torch.where(kv_clean == 1, (kv - half) // block, kv // block)
         own = (q_block == kv_block) & (q_clean == kv_clean)
-        return own | (kv_clean & ~q_clean & (q_block > kv_block)) | (kv_clean & q_clean & (q_block >= kv_block))
+        return (
+            own | (kv_clean & ~q_clean & (q_block > kv_block)) | (kv_clean & q_clean & (q_block >= kv_block))
+        )
 
     return mask_mod
 

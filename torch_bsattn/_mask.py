@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from jax_kernels import inspection
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
-from torch_bsattn import _arguments, _transports
+from torch_bsattn import _arguments, _plot, _transports
 from torch_bsattn._flex import lowering
 from torch_bsattn._operands import Operand, Sizes, as_offsets, prepare
 
@@ -84,6 +85,34 @@ class Mask:
         counts = self._inspect(inspection.pair_counts, sizes)[0].cpu()
         return int(counts.sum(dtype=torch.int64)) / (counts.shape[0] * counts.shape[1] * q_len * kv_len)
 
+    def plot(
+        self,
+        batch: int,
+        heads: int,
+        q_len: int,
+        kv_len: int,
+        *,
+        example: int = 0,
+        head: int = 0,
+        tile: int = 128,
+        ax: Any = None,
+    ) -> Any:
+        """Draws one head's pairs over its empty, partial and full tiles, and returns matplotlib's Axes.
+
+        `tile` is the side of the tiles shown; the kernels choose their own. A long mask is drawn at screen
+        resolution, with no dense mask: a pixel is partial unless all its tiles are empty, or all full.
+        """
+        sizes = _sizes(batch, heads, q_len, kv_len)
+        return _plot.plot(
+            self._label,
+            functools.partial(self._inspect, inspection.picture, sizes),
+            sizes,
+            example,
+            head,
+            tile,
+            ax,
+        )
+
     def _combine(self, op: str, symbol: str, other: Mask) -> Mask:
         if not isinstance(other, Mask):
             raise TypeError(
@@ -99,14 +128,18 @@ class Mask:
         devices = (operand.tensor.device for operand in self._operands)
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
-    def _inspect(self, fn: Callable[..., Any], sizes: Sizes) -> tuple[Tensor, ...]:
-        device = self._device()
+    def _lowered(self, sizes: Sizes, device: torch.device) -> tuple[str, Sequence[Tensor]]:
+        """The source and operands as `jax_kernels` reads them."""
         sources, operands = lowering.lower(
             [self._source], prepare(self._operands, sizes, device), sizes, device
         )
+        return sources[0], operands
+
+    def _inspect(self, fn: Callable[..., Any], sizes: Sizes, *details: int) -> tuple[Tensor, ...]:
+        source, operands = self._lowered(sizes, self._device())
         # A transport takes its device from the tensors, so there must be one.
-        operands = operands or [torch.zeros(1, device="cpu")]
-        return _transports.call(fn, inspection.View(sources[0], *sizes), operands)
+        view = inspection.View(source, *sizes, details)
+        return _transports.call(fn, view, operands or [torch.zeros(1, device="cpu")])
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)

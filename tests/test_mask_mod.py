@@ -1,0 +1,374 @@
+"""`masks.from_mask_mod` against PyTorch's own `create_mask`."""
+
+import copy
+import functools
+import operator
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import noop_mask
+
+import torch_bsattn as bsa
+from tests import mask_mods
+from tests.mask_mods import BATCH, HEADS, LENGTH, SIZES, compilations, dense, plan_of
+from tests.reference import BACKENDS, check, dense_attention, inputs, positions
+from torch_bsattn import _transports, masks
+from torch_bsattn._flex import replay
+from torch_bsattn._operands import Sizes
+
+SMALL = (2, 3, 40, 40)
+
+
+def name_of(build):
+    return build.__name__
+
+
+def assert_same(mask_mod, sizes=SMALL):
+    assert torch.equal(masks.from_mask_mod(mask_mod).to_dense(*sizes), dense(mask_mod, sizes))
+
+
+def shifted(mask_mod, offsets):
+    return lambda b, h, q, kv: mask_mod(b, h, q + offsets[b], kv)
+
+
+@pytest.mark.parametrize("build", mask_mods.ALL, ids=name_of)
+def test_mask_is_create_masks_and_no_tile_is_lost(build):
+    mask, expected = masks.from_mask_mod(build()), dense(build())
+    assert torch.equal(mask.to_dense(*SIZES), expected)
+    assert mask.density(*SIZES) == expected.sum().item() / expected.numel()
+
+
+def _tensors():
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(low, high, *shape, dtype=torch.int64):
+        return torch.randint(low, high, shape, generator=generator, dtype=dtype)
+
+    return {
+        "ids": integers(-3, 4, 2, 40),
+        "ids32": integers(-(2**31), 2**31 - 1, 40, dtype=torch.int32),
+        "bytes": integers(0, 256, 40, dtype=torch.uint8),
+        "huge": integers(-(2**61), 2**61, 40),
+        "high_bits": integers(0, 3, 40) << integers(32, 62, 40),
+        "ends": torch.tensor([-(2**63), 2**63 - 1, 2**32 + 5, 7] * 10),
+        "xy": integers(0, 9, 40, 2),
+        "rank5": integers(0, 2, 2, 3, 5, 40, 2).bool(),
+        "pairs": integers(0, 9, 40, 40),
+        "near": integers(0, 2, 5).bool(),
+        "real": torch.rand(40, generator=generator),
+        "close": 1 + integers(0, 9, 40).double() * 1e-12,
+        "scalar": torch.tensor(5),
+    }
+
+
+T = type("Tensors", (), _tensors())
+FORMS = {
+    "floor rules": lambda b, h, q, kv: (
+        ((q - kv) // -3 + (kv - q) % 7 + (q - kv) % -4 + (q - 20) // 3) % 2 == 0
+    ),
+    "truncation": lambda b, h, q, kv: torch.div(q - kv, -3, rounding_mode="trunc") > torch.fmod(kv - q, 5),
+    "bits": lambda b, h, q, kv: (((q ^ kv) >> 1 | ~q << 2) & (1 << kv % 5)).bool(),
+    "long shifts": lambda b, h, q, kv: (T.ids32[q] >> kv) + (T.ids32[q] << kv.int()) > 0,
+    "reflected": lambda b, h, q, kv: (30 - q > 100 // (kv + 1)) ^ (np.int64(7) % (h + 1) + 2 ** (q % 4) < kv),
+    "keywords": lambda b, h, q, kv: torch.clamp(input=q, max=kv + 3).sub(kv, alpha=2).where(q > 9, h) >= 0,
+    "logic": lambda b, h, q, kv: torch.logical_xor(q % 3, kv % 2) * (q > 2) + torch.logical_not(kv - q),
+    "in place": lambda b, h, q, kv: (q - kv).abs_().mul_(2) < 7,
+    "constant": noop_mask,
+    "new_ones": lambda b, h, q, kv: q.new_ones((), dtype=torch.bool) & (kv > torch.full_like(q, 7)),
+    "own table": lambda b, h, q, kv: (q - kv).abs() < torch.tensor([2, 5, 9], device=q.device)[h],
+    "chained index": lambda b, h, q, kv: T.ids[b][q] == T.ids[b, kv],
+    "negative index": lambda b, h, q, kv: T.xy[T.ids[b, q]][-1] < T.xy[:, 0][kv - 40],
+    "rank 5": lambda b, h, q, kv: T.rank5[b, h, q // 8, kv].any() & T.rank5[1, :, 0][h, q, kv % 2],
+    "unpacking": lambda b, h, q, kv: sum((x - y) ** 2 for x, y in zip(T.xy[q], T.xy[kv], strict=True)) < 9,
+    "reductions": lambda b, h, q, kv: (T.xy[q] - T.xy[kv]).abs().max(0).values + T.xy[q][:1].sum() < 7,
+    "layout": lambda b, h, q, kv: q.to(T.xy[q].dtype) // len(T.xy[q]) < kv - T.ids.shape[0],
+    "captured alone": lambda b, h, q, kv: (T.ids > 0).cumsum(1)[b, q] + T.scalar > kv - T.xy[T.scalar].sum(),
+    "long axis": lambda b, h, q, kv: (T.pairs.flatten() == q).sum() % 9 > kv % 9,
+    "pair table": lambda b, h, q, kv: T.pairs[q, kv] + T.pairs[kv][q] > 8,
+    "short pair table": lambda b, h, q, kv: (
+        T.near[(q - kv).clamp(-2, 2)] & (T.pairs[:3, :4][q % 3, kv % 4] > 2)
+    ),
+    "floats": lambda b, h, q, kv: T.real[q] * 2 - T.real[kv] > (q / 7).floor() / 8,
+    "rounded floats": lambda b, h, q, kv: ((q - kv).abs() / 3).sqrt().long() % 2 == 0,
+    "float64": lambda b, h, q, kv: T.close[q] < T.close[kv],
+    "bfloat16": lambda b, h, q, kv: T.real.bfloat16()[q] + T.real.bfloat16()[kv] >= 1,
+    "uint8 wraps": lambda b, h, q, kv: T.bytes[q] + T.bytes[kv] < 128,
+    "int32 wraps": lambda b, h, q, kv: T.ids32[q] * 31 + T.ids32[kv] > 0,
+    "int32 widens": lambda b, h, q, kv: T.ids32[q].long() + T.ids32[kv] + kv > 2**31,
+    "high bits": lambda b, h, q, kv: T.high_bits[q] == T.high_bits[kv],
+    "int64 ends": lambda b, h, q, kv: (T.ends[q] < T.ends[kv]) ^ (kv < T.ends[q]),
+    "int64 sums": lambda b, h, q, kv: torch.maximum(3 * T.huge[q] // 4 - T.huge[kv], -T.huge[q]) > 2**59,
+    "int64 remainder": lambda b, h, q, kv: (T.huge[q] - T.huge[kv]) % 11 < (T.huge[q] + kv).int() % 11,
+    "int64 bits": lambda b, h, q, kv: (T.huge[q] >> kv) & 1 == 1,
+    "hash": lambda b, h, q, kv: (q * 2654435761 + kv * 40503) % 97 < 30,
+    "wide product": lambda b, h, q, kv: (q * 10**6) * (kv * 10**4) > 2**40,
+    "deep": lambda b, h, q, kv: sum((q + n == 2 * kv).int() for n in range(160)) > 0,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_form_is_create_masks(form):
+    assert_same(FORMS[form])
+
+
+def random_mask_mod(seed):
+    def mask_mod(b, h, q, kv):
+        rng = random.Random(seed)
+
+        def number(depth):
+            if depth == 0:
+                leaves = [
+                    q,
+                    kv,
+                    q,
+                    kv,
+                    b,
+                    h,
+                    T.ids[b, q],
+                    T.ids[b, kv],
+                    T.ids32[q],
+                    T.huge[kv] // 2**24,
+                    T.scalar,
+                ]
+                return rng.choice(leaves) + rng.randint(-9, 9)
+            x, y, small = number(depth - 1), number(rng.randrange(depth)), rng.choice([-7, -2, 3, 8])
+            return rng.choice(
+                [
+                    *(lambda: x + y, lambda: x - y, lambda: x * small, lambda: (x % 50) * (y % 50)),
+                    *(lambda: x // small, lambda: x % small, lambda: x % (y.abs() % 9 + 1), lambda: abs(x)),
+                    *(lambda: x >> abs(small), lambda: x & y, lambda: x ^ y, lambda: torch.minimum(x, y)),
+                    *(
+                        lambda: x.clamp(-9, 9),
+                        lambda: torch.where(truth(0), x, y),
+                        lambda: T.xy[x % 80 - 40][1],
+                    ),
+                ]
+            )()
+
+        def truth(depth):
+            if depth == 0:
+                compare = rng.choice([torch.lt, torch.le, torch.gt, torch.ge, torch.eq, torch.ne])
+                return compare(number(rng.randrange(3)), number(rng.randrange(3)))
+            x, y = truth(depth - 1), truth(rng.randrange(depth))
+            return rng.choice([lambda: x & y, lambda: x | y, lambda: x ^ y, lambda: ~x & y])()
+
+        return truth(2)
+
+    return mask_mod
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_expression_is_create_masks(seed):
+    assert_same(random_mask_mod(seed))
+
+
+def test_an_index_may_mix_numbers_slices_and_positions():
+    mask = masks.from_mask_mod(lambda b, h, q, kv: T.xy[q, -1] + T.xy[q, :1].sum() > T.ids[..., kv][b])
+    assert torch.equal(mask.to_dense(*SMALL)[:, 0], T.xy.sum(1)[:, None] > T.ids[:, None])
+    ranked = masks.from_mask_mod(lambda b, h, q, kv: T.ids[:, q].argmax() == T.ids[1, kv])
+    assert torch.equal(ranked.to_dense(*SMALL)[0, 0], T.ids.argmax(0)[:, None] == T.ids[1])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("build", [mask_mods.prefix_lm, mask_mods.stripes], ids=name_of)
+def test_attention_on_every_backend(build, backend):
+    """With a built-in mask, a short axis, and either int64 limbs or bit-packed pairs."""
+    mask = masks.from_mask_mod(build()) & ~masks.from_mask_mod(mask_mods.neighbourhood_3d()) & masks.causal()
+    allowed = dense(build()) & ~dense(mask_mods.neighbourhood_3d()) & dense(mask_mods.causal)
+    check(inputs(BATCH, HEADS, LENGTH, width=16), mask, allowed, backend=backend)
+
+
+def test_a_window_of_positions_has_the_built_in_plan_at_a_million_tokens():
+    def window(b, h, q, kv):
+        return (q >= kv) & (q - kv < 1024)
+
+    sizes = Sizes(2, 4, 2**20, 2**20)
+    ours, built_in = (
+        plan_of(mask, sizes) for mask in (masks.from_mask_mod(window), masks.sliding_window(left=1023))
+    )
+    assert isinstance(ours.tiles, np.ndarray), "it was not planned on the host"
+    assert all(np.array_equal(*pair) for pair in zip(ours, built_in, strict=True))
+
+
+def test_captured_int64_values_skip_as_many_tiles_as_positions_do():
+    time = torch.arange(8192) * 2**21 - 2**33
+    by_time = masks.from_mask_mod(lambda b, h, q, kv: (time[q] - time[kv]).abs() <= 1000 * 2**21)
+    by_place = masks.sliding_window(left=1000, right=1000)
+    ours, built_in = (plan_of(mask, Sizes(1, 1, 8192, 8192)) for mask in (by_time, by_place))
+    assert np.array_equal(ours.count, built_in.count)
+    assert np.array_equal(ours.full, built_in.full)
+
+
+def test_products_of_positions_are_exact_where_they_pass_32_bits():
+    mask = masks.from_mask_mod(lambda b, h, q, kv: (q - kv) ** 2 < 100)
+    expected = (torch.arange(70_000) - 65_540).abs() < 10  # 65536 ** 2 wraps to 0
+    assert torch.equal(mask.shift(65_540).to_dense(1, 1, 1, 70_000)[0, 0, 0], expected)
+    assert mask.to_dense(1, 1, 1, 70_000).sum() == 10
+
+
+def test_an_index_out_of_range_is_harmless_where_it_is_masked():
+    near, opening = torch.arange(50) % 3 == 0, torch.arange(10) % 2 == 0
+    q, kv = positions(200)
+    window = masks.from_mask_mod(lambda b, h, q, kv: (q >= kv) & (q - kv < 50) & near[q - kv])
+    prefix = masks.from_mask_mod(lambda b, h, q, kv: (kv < 10) & opening[kv])
+    expected = (q >= kv) & (q - kv < 50) & ((q - kv) % 3 == 0) | (kv < 10) & (kv % 2 == 0)
+    assert torch.equal((window | prefix).to_dense(1, 1, 200, 200)[0, 0], expected)
+
+
+@pytest.mark.parametrize("form", ["floor rules", "long axis", "int64 bits"])
+def test_shifts_nest_and_differ_by_example(form):
+    offsets = torch.tensor([3, 20])
+    mask = (masks.causal() & masks.from_mask_mod(FORMS[form]).shift(offsets)).shift(4)
+    expected = dense(shifted(FORMS[form], offsets + 4), (2, 3, 9, 40)) & torch.ones(9, 40).tril(4).bool()
+    assert torch.equal(mask.to_dense(2, 3, 9, 40), expected)
+
+
+def test_a_row_shifted_outside_a_captured_tensor_is_empty_even_under_not():
+    mask = ~masks.from_mask_mod(FORMS["chained index"]).shift(torch.tensor([-2, 36]))
+    different = ~dense(FORMS["chained index"], SMALL)
+    expected = torch.zeros(2, 3, 6, 40, dtype=torch.bool)
+    expected[0, :, 2:], expected[1, :, :4] = different[0, :, :4], different[1, :, 36:]
+    assert torch.equal(mask.to_dense(2, 3, 6, 40), expected)
+
+
+def test_pairs_are_packed_in_chunks_and_under_a_budget(monkeypatch):
+    monkeypatch.setitem(replay._CHUNK, "cpu", 1000)
+    assert_same(FORMS["wide product"])
+    with pytest.raises(ValueError, match=r"2\.00 GiB for a bit for each pair.*mask_mod.*limit of 1 GiB"):
+        masks.from_mask_mod(mask_mods.stripes()).density(1, 1, 2**17, 2**17)
+
+
+def segments(ids, limit):
+    """Has a step on captured tensors alone, one for torch to do per token, and a captured scalar."""
+    return lambda b, h, q, kv: (ids.cumsum(0)[q] == ids.cumsum(0)[kv]) & (torch.sin(kv + limit) < 0.5)
+
+
+def test_new_values_give_the_new_mask_and_compile_nothing(device):
+    tensors = [x.to(device) for x in inputs(q_len=64, width=8)]
+    ids, limit = torch.zeros(64, dtype=torch.int64), torch.tensor(0)
+    kept = masks.from_mask_mod(segments(ids, limit))
+    counts = []
+    for step in range(4):
+        ids.copy_(torch.arange(64) % (step + 7) == 0), limit.fill_(step)
+        fresh = masks.from_mask_mod(segments(ids.clone().to(device), limit.clone()))
+        outputs = [bsa.block_sparse_attention(*tensors, mask) for mask in (kept, fresh)]
+        counts.append(compilations(device))
+        expected, _ = dense_attention(
+            *inputs(q_len=64, width=8), allowed=dense(segments(ids, limit), (1, 1, 64, 64))
+        )
+        for out in outputs:
+            torch.testing.assert_close(out.cpu(), expected)
+    assert counts[1:] == counts[:1] * 3
+
+
+def test_the_backward_uses_the_forwards_values():
+    query, key, value = inputs(q_len=64, width=8)
+    ids, limit = (torch.arange(64) % 9 == 0).long(), torch.tensor(6)
+    allowed = dense(segments(ids, limit), (1, 1, 64, 64))
+    out = bsa.block_sparse_attention(
+        query.requires_grad_(), key, value, masks.from_mask_mod(segments(ids, limit))
+    )
+    ids.zero_()
+    expected = dense_attention(query, key, value, allowed=allowed)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), query) for x in (out, expected)))
+
+
+def test_a_module_is_copied_pickled_and_compiled():
+    tensors = inputs(q_len=64, width=8)
+    ids, limit = (torch.arange(64) % 9 == 0).long(), torch.tensor(6)
+    module = bsa.BlockSparseAttention(masks.from_mask_mod(segments(ids, limit)))
+    expected = module(*tensors)
+    copies = [copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*tensors), expected)
+    ids.zero_()
+    assert not torch.equal(module(*tensors), expected)
+    assert torch.equal(compiled(*tensors), module(*tensors))
+    assert all(torch.equal(twin(*tensors), expected) for twin in copies)
+
+
+def test_a_mask_is_built_inside_a_compiled_function():
+    def attend(query, key, value, ids):
+        def mask_mod(b, h, q, kv):
+            first, second = torch.stack([ids[b, q], ids.flip(1)[b][kv]])
+            return ~(first != second) & (q.to(ids.dtype) - kv < query.shape[2] // 2)
+
+        return bsa.block_sparse_attention(query, key, value, masks.from_mask_mod(mask_mod))
+
+    compiled, tensors = torch.compile(attend, fullgraph=True, backend="aot_eager"), inputs(2, 1, 40, width=8)
+    torch.testing.assert_close(compiled(*tensors, T.ids), attend(*tensors, T.ids))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert not torch.equal(compiled(*tensors, T.ids.abs()), compiled(*tensors, T.ids))
+
+
+def test_building_a_mask_leaves_jax_alone(monkeypatch):
+    def refuse(*args):
+        raise AssertionError("JAX was called")
+
+    monkeypatch.setattr(_transports, "call", refuse)
+    monkeypatch.setattr("jax._src.xla_bridge.backends", refuse)
+    query, key, _ = inputs()
+    built = [masks.from_mask_mod(build()) for build in mask_mods.ALL] + [
+        masks.topk_blocks(query, key, 1, block_size=64)
+    ]
+    assert [repr(mask) for mask in pickle.loads(pickle.dumps(built))] == [repr(mask) for mask in built]
+    assert repr(~masks.from_mask_mod(mask_mods.causal)) == "Mask(~from_mask_mod(causal))"
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "error", "message"),
+    [
+        (lambda b, h, q, kv: q > kv and kv > 2, TypeError, "control flow.*`a & b`"),
+        (lambda b, h, q, kv: q > 0 if h == 0 else kv > 0, TypeError, "torch.where"),
+        (lambda b, h, q, kv: 0 <= q - kv < 4, TypeError, "control flow"),
+        (lambda b, h, q, kv: q - kv < [4, 8][h], TypeError, "tensor rather than a list"),
+        (lambda b, h, q, kv: q - kv < T.scalar.item(), TypeError, r"\.item\(\)"),
+        (lambda b, h, q, kv: T.scalar.add_(q) > 0, TypeError, "in place"),
+        (lambda b, h, q, kv: q - kv, TypeError, "returns torch.int64"),
+        (lambda b, h, q, kv: None, TypeError, "returns a NoneType"),
+        (lambda b, h, q, kv: T.xy[q] > kv, ValueError, r"returns shape \[2\]"),
+        (lambda b, h, q, kv: T.real[q, kv] > 0, ValueError, "too many indices"),
+        (lambda b, h, q, kv: (T.ids == q).nonzero().sum() > 0, ValueError, "nonzero.*depend on a value"),
+        ("causal", TypeError, "is a str"),
+    ],
+)
+def test_a_bad_function_is_told_what_to_do(mask_mod, error, message):
+    with pytest.raises(error, match=message):
+        masks.from_mask_mod(mask_mod)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [((2, 1, 50, 40), "40 queries but the call has 50"), ((3, 1, 40, 40), "2 examples but the call has 3")],
+)
+def test_a_captured_tensor_that_is_too_short_is_an_error(sizes, message):
+    with pytest.raises(ValueError, match=message):
+        masks.from_mask_mod(FORMS["chained index"]).to_dense(*sizes)
+
+
+@pytest.mark.libtpu
+@pytest.mark.xla
+@pytest.mark.parametrize("chip", ["v5e", "v6e"])
+def test_every_mask_compiles_for_the_tpu(chip):
+    """One kernel holds them all, since each compile takes seconds. The packed ones need another."""
+    spelled = [
+        build("xla") for build in (*mask_mods.PUBLISHED, mask_mods.timestamps, mask_mods.sorted_buckets)
+    ]
+    packed = [mask_mods.stripes(), mask_mods.tree_table("xla")]
+    query, key, value = (
+        x.to("xla").requires_grad_() for x in inputs(BATCH, HEADS, LENGTH, width=128, dtype=torch.bfloat16)
+    )
+
+    def step():
+        unions = [
+            functools.reduce(operator.or_, map(masks.from_mask_mod, mods)) for mods in (spelled, packed)
+        ]
+        loss = sum(bsa.block_sparse_attention(query, key, value, mask).sum() for mask in unions)
+        return torch.autograd.grad(loss, (query, key, value))
+
+    report = bsa.check_tpu(step, chip=chip)
+    assert len(report.kernels) >= 4
+    assert report.host_transfers == 0
