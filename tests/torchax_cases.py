@@ -113,3 +113,18 @@ def test_no_keys():
     with ENVIRONMENT:
         out = bsa.block_sparse_attention(*(x.to("jax") for x in inputs(q_len=4, kv_len=0)))
     assert torch.equal(to_torch(out.jax()), torch.zeros(1, 1, 4, 32))
+
+
+@both_ways
+def test_a_mask_mod_with_captured_tensors_and_integer_arithmetic(differentiate):
+    tensors, seed = inputs(q_len=160), torch.randn(1, 1, 160, 32)
+
+    def attend(query, key, value):
+        ids = IDS.to(query.device)
+        mask = masks.from_mask_mod(lambda b, h, q, kv: (ids[q] == ids[kv]) & (q * q // 50 >= kv))
+        return (bsa.block_sparse_attention(query, key, value, mask),)
+
+    leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+    (result,) = attend(*leaves)
+    expected = [result.detach(), *torch.autograd.grad(result, leaves, seed)]
+    torch.testing.assert_close(differentiate(attend, tensors, [seed]), expected)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import torch
 import torchax
+from jax._src import config
 from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 
@@ -125,9 +126,11 @@ class _InlineOperators(TorchFunctionMode):
 @contextlib.contextmanager
 def _operators_inlined() -> Iterator[None]:
     environment = torchax.default_env()
-    enabled = environment.enabled  # leaving the environment clears this, even from inside another use
+    enabled = environment.enabled
     try:
-        with environment, _InlineOperators(), torch.no_grad():
+        # An operator's body expects torch's meaning of int64 and of the meta device.
+        with environment, _InlineOperators(), torch.no_grad(), config.enable_x64(True):
+            environment.enabled = False  # else torchax makes meta tensors its own
             yield
     finally:
         environment.enabled = enabled

@@ -1,0 +1,102 @@
+"""Bad input gets an error that names the cause, before any kernel is built."""
+
+import pytest
+import torch
+
+import torch_bsattn as bsa
+from jax_kernels import limits
+from torch_bsattn import _transports, masks
+
+
+def x(*shape, **options):
+    return torch.zeros((), **options).expand(shape or (2, 4, 8, 16))
+
+
+def flags(*shape):
+    return x(*shape, dtype=torch.bool)
+
+
+def ids(*shape, **options):
+    return x(*shape, dtype=torch.int64, **options)
+
+
+LONG = {"query": x(1, 1, 3000, 16), "key": x(1, 1, 3000, 16), "value": x(1, 1, 3000, 16)}
+CALLS = [
+    ({"query": [1.0]}, TypeError, "query is a list"),
+    ({"key": x(4, 8, 16)}, ValueError, r"key has shape \[4, 8, 16\]; pass 4 axes"),
+    ({"key": x().contiguous().to_sparse()}, TypeError, "nested or sparse"),
+    ({"query": x(dtype=torch.float64)}, TypeError, "float64; convert it to float32"),
+    ({"value": x(dtype=torch.bfloat16)}, TypeError, "bfloat16 but query has torch.float32"),
+    ({"key": x(device="meta")}, ValueError, "key is on meta but query is on cpu"),
+    ({"value": x(2, 4, 9, 16)}, ValueError, "same batch size, heads and length"),
+    ({"query": x(3, 4, 8, 16)}, ValueError, "batch size 2 but query has 3"),
+    ({"query": x(2, 4, 8, 32)}, ValueError, "head width 16 but query has 32"),
+    ({"value": x(2, 4, 8, 257)}, ValueError, "head width 257; pass 1 to 256"),
+    ({"query": x(2, 6, 8, 16), "enable_gqa": True}, ValueError, "does not divide query's 6.*1, 2, 3, 6"),
+    ({"query": x(2, 8, 8, 16)}, ValueError, "pass enable_gqa=True"),
+    ({"query": x(2, 4, limits.MAX_LENGTH + 1, 16)}, ValueError, "past the limit"),
+    ({"attn_mask": x(8, 8)}, TypeError, "additive masks are not supported"),
+    ({"attn_mask": "causal"}, TypeError, "attn_mask is a str"),
+    ({"attn_mask": flags(8, 9)}, ValueError, "9 keys but the call has 8"),
+    ({**LONG, "attn_mask": masks.documents(ids(4096))}, ValueError, "4096 keys but the call has 3000"),
+    ({**LONG, "attn_mask": masks.from_blocks(flags(32, 32), 128)}, ValueError, "4096 keys.*3000.*24 blocks"),
+    ({"attn_mask": masks.documents(ids(9), ids(8))}, ValueError, r"9 queries but the call has 8.*shift"),
+    ({"attn_mask": masks.key_padding(flags(3, 8))}, ValueError, "batch size 3 but the query has 2"),
+    ({"attn_mask": masks.from_blocks(flags(3, 1, 1), 8)}, ValueError, "3 heads but the query has 4"),
+    ({"attn_mask": masks.causal().shift(ids(3))}, ValueError, "q_offset has batch size 3"),
+    ({"attn_mask": masks.documents(ids(8, device="meta"))}, ValueError, "on meta but the query is on cpu"),
+    ({"scale": float("nan")}, ValueError, "scale is nan"),
+    ({"scale": torch.ones(())}, TypeError, "scale is a Tensor"),
+    ({"dropout_p": 1.5}, ValueError, "from 0 to 1"),
+    ({"softcap": 0}, ValueError, "positive"),
+    ({"is_causal": masks.causal()}, TypeError, "is_causal is a Mask"),
+    ({"sinks": x(3)}, ValueError, r"one logit a query head, \[4\]"),
+    ({"backend": "flash"}, ValueError, "'flash'; pass one of"),
+]
+
+
+@pytest.mark.parametrize(("changes", "error", "message"), CALLS, ids=[call[2] for call in CALLS])
+def test_calls(monkeypatch, changes, error, message):
+    monkeypatch.delattr(_transports, "call")
+    with pytest.raises(error, match=message):
+        bsa.block_sparse_attention(**{"query": x(), "key": x(), "value": x()} | changes)
+
+
+BUILDS = [
+    (lambda: masks.sliding_window(left=-1), ValueError, "left is -1; pass 0 or more"),
+    (lambda: masks.sliding_window(left=3, right=0.5), TypeError, "right is a float"),
+    (lambda: masks.global_tokens(ids(8)), TypeError, "must be bool"),
+    (lambda: masks.documents(x(8)), TypeError, "must be integer"),
+    (lambda: masks.documents(ids(1, 1, 8)), ValueError, r"\[length\] or \[batch, length\]"),
+    (lambda: masks.from_blocks(flags(2, 2), 0), ValueError, "block_size is 0"),
+    (
+        lambda: masks.bigbird(block_size=8, window_blocks=3, global_blocks=-1, random_blocks=1),
+        ValueError,
+        "global_",
+    ),
+    (lambda: masks.causal().shift(1.0), TypeError, "q_offset is a float"),
+    (lambda: masks.causal().shift(2**40), ValueError, "q_offset is 1099511627776"),
+    (lambda: masks.causal() and masks.causal(), TypeError, "no truth value"),
+    (lambda: masks.causal() & 3, TypeError, "int"),
+    (lambda: masks.causal().to_dense(1, 1, -1, 4), ValueError, "q_len is -1"),
+    (lambda: bsa.BlockSparseAttention(backend="tpu"), ValueError, "'tpu'; pass one of"),
+]
+
+
+@pytest.mark.parametrize(("build", "error", "message"), BUILDS, ids=[build[2] for build in BUILDS])
+def test_builders(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("length", "mask", "message"),
+    [
+        (1 << 22, lambda n: masks.documents(ids(4, n)), "its lists of tiles"),
+        (1 << 17, lambda n: masks.from_blocks(flags(n // 32, n // 2), (32, 2)), "a bit for each pair"),
+    ],
+)
+def test_tables_past_their_budget(length, mask, message):
+    tensor = x(4, 1, length, 1, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=f"GiB for {message}.*over the limit"):
+        bsa.block_sparse_attention(tensor, tensor, tensor, mask(length), backend="pallas_tpu")
