@@ -105,9 +105,7 @@ def check(directory: Path, direction: str) -> None:
             raise result
         errors.append(result.seconds / seconds - 1)
         lse = "yes" if job.get("residuals") else ""
-        print(
-            f"{job['q']!s:<22}{lse:>5}{seconds * 1e3:>13.3f}{result.seconds * 1e3:>13.3f}{errors[-1]:>+8.1%}"
-        )
+        print(f"{job['q']!s:<22}{lse:>5}{seconds * 1e3:>13.3f}{result.seconds * 1e3:>13.3f}{errors[-1]:>+8.1%}")
     typical = statistics.median(map(abs, errors))
     print(f"{len(errors)} times: median error {typical:.1%}, from {min(errors):+.1%} to {max(errors):+.1%}\n")
 

@@ -65,9 +65,7 @@ def plain_matmul(blocks: Any, rows: Any, cols: Any, dense: Any, zeros: Any, inte
         scratch_shapes=[pltpu.VMEM((block, block), jnp.float32)],
     )
     out_shape = jax.ShapeDtypeStruct(zeros.shape, zeros.dtype)
-    call = pl.pallas_call(
-        kernel, out_shape, grid_spec=layout, input_output_aliases={4: 0}, interpret=interpret
-    )
+    call = pl.pallas_call(kernel, out_shape, grid_spec=layout, input_output_aliases={4: 0}, interpret=interpret)
     return call(rows, cols, blocks, dense, zeros)
 
 
@@ -129,9 +127,7 @@ def on_cpu(size: int, block: int, repeats: int = 5) -> None:
             start = time.perf_counter()
             form()
             best[name] = min(best[name], time.perf_counter() - start)
-    print(
-        f"measured on {torch.get_num_threads()} threads, {size}^3, float32, {DENSITY:.0%} of {block} blocks"
-    )
+    print(f"measured on {torch.get_num_threads()} threads, {size}^3, float32, {DENSITY:.0%} of {block} blocks")
     print(f"{'':<22}{'ms':>8}{'x dense':>9}")
     for name, seconds in best.items():
         print(f"{name:<22}{seconds * 1e3:>8.1f}{best['torch.matmul'] / seconds:>9.2f}")

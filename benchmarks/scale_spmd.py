@@ -34,9 +34,7 @@ WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_WIDTH = 4096, 14336, 32, 8, 128
 MASKS = {"window": masks.sliding_window(left=4095), "causal": masks.causal()}
 AXES = ("sequence", "heads")
 _ITEM_BYTES = {"pred": 1, "bf16": 2, "f32": 4, "s32": 4, "u32": 4}
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(-start)?\("
-)
+_COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(-start)?\(")
 
 
 class Layer(nn.Module):
@@ -59,9 +57,7 @@ class Layer(nn.Module):
             "attention_norm": (WIDTH,),
             "mlp_norm": (WIDTH,),
         }
-        self.weights = nn.ParameterDict(
-            {name: nn.Parameter(self.blank(shape)) for name, shape in shapes.items()}
-        )
+        self.weights = nn.ParameterDict({name: nn.Parameter(self.blank(shape)) for name, shape in shapes.items()})
 
     def blank(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32, axis: int = 0) -> Tensor:
         """A lazy tensor, with one axis sharded over all chips."""
@@ -77,18 +73,14 @@ class Layer(nn.Module):
             self._linear(normed, name).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
             for name in ("query", "key", "value")
         )
-        out = self.attention(
-            _rotated(query, positions), _rotated(key, positions), value, masks.documents(ids)
-        )
+        out = self.attention(_rotated(query, positions), _rotated(key, positions), value, masks.documents(ids))
         x = x + self._linear(out.transpose(1, 2).flatten(2), "out")
         normed = self._norm(x, "mlp_norm")
         return x + self._linear(F.silu(self._linear(normed, "gate")) * self._linear(normed, "up"), "down")
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5) * self.weights[name]).to(
-            x.dtype
-        )
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5) * self.weights[name]).to(x.dtype)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         from torch_xla.distributed.spmd import mark_sharding_with_gradients
@@ -180,9 +172,7 @@ def print_balance(counts: list[int], length: int) -> None:
 
 
 def print_scale(args: argparse.Namespace) -> None:
-    print(
-        "| chips | peak HBM, GiB | fits | exchanged, MiB | attention alone: peak HBM, GiB | exchanged, MiB |"
-    )
+    print("| chips | peak HBM, GiB | fits | exchanged, MiB | attention alone: peak HBM, GiB | exchanged, MiB |")
     print("|---|---|---|---|---|---|")
     for chips in args.chips:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -200,17 +190,13 @@ def print_scale(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chip", default="v5e", choices=("v4", "v5e", "v5p", "v6e"))
     parser.add_argument("--chips", type=int, nargs="+", default=[32, 64, 128, 256])
     parser.add_argument("--mask", default="window", choices=MASKS, help="and-ed with documents")
     parser.add_argument("--head-shards", type=int, default=1, choices=(1, 2, 4, 8))
     parser.add_argument("--length", type=int, default=1 << 20)
-    parser.add_argument(
-        "--balance", action="store_true", help="only count each shard's tiles of a causal mask"
-    )
+    parser.add_argument("--balance", action="store_true", help="only count each shard's tiles of a causal mask")
     args = parser.parse_args()
     if args.balance:
         print_balance(args.chips, args.length)

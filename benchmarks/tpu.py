@@ -56,8 +56,7 @@ def measured(names: list[str], peer: str) -> list[dict[str, Any]]:
     chip = _CHIP_OF_KIND[kind]
     times = [CASES[name].per_head_us(tpu_model.measure(*tpu_ours.build(CASES[name], chip))) for name in names]
     return [
-        _row(name, chip, time, tpu_peers.measured_us(peer, chip, name))
-        for name, time in zip(names, times, strict=True)
+        _row(name, chip, time, tpu_peers.measured_us(peer, chip, name)) for name, time in zip(names, times, strict=True)
     ]
 
 
@@ -71,22 +70,16 @@ def main() -> None:
     options = parser.parse_args()
     is_measured = HAS_TPU and not options.modelled
     rows = (
-        measured(options.cases, options.peer)
-        if is_measured
-        else modelled(options.cases, options.chips, options.peer)
+        measured(options.cases, options.peer) if is_measured else modelled(options.cases, options.chips, options.peer)
     )
     if options.json:
         print(json.dumps(rows))
         return
-    print(
-        f"{'Measured' if is_measured else 'Modelled'} microseconds a head, forward + backward, jax {jax.__version__}"
-    )
+    print(f"{'Measured' if is_measured else 'Modelled'} microseconds a head, forward + backward, jax {jax.__version__}")
     print(f"{'case':<20}{'chip':<6}{'ours':>7}{options.peer:>9}{'speed-up':>10}{'floor':>7}{'share':>7}")
     for row in rows:
         name, chip, ours, theirs, floor = row.values()
-        print(
-            f"{name:<20}{chip:<6}{ours:7.0f}{theirs:9.0f}{theirs / ours:10.2f}{floor:7.0f}{floor / ours:7.0%}"
-        )
+        print(f"{name:<20}{chip:<6}{ours:7.0f}{theirs:9.0f}{theirs / ours:10.2f}{floor:7.0f}{floor / ours:7.0%}")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,7 @@ from benchmarks.tpu_cycles import CHIPS, Region
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?$")
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\](?:\{([\d,]*)(?::T\(([\d,]+)\))?)?")
-_FREE = re.compile(
-    r"parameter|constant|tuple|get-tuple-element|bitcast|after-all|opt-barrier|[\w-]+-(start|done)"
-)
+_FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|after-all|opt-barrier|[\w-]+-(start|done)")
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 

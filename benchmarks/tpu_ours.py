@@ -29,9 +29,7 @@ def training_step(
             return torch.empty_like(tensors[0]), torch.empty(q_shape[:3])
         return tuple(torch.empty_like(tensor) for tensor in tensors[:3])
 
-    leaves = [
-        torch.empty(shape, dtype=torch.bfloat16).requires_grad_() for shape in (q_shape, kv_shape, kv_shape)
-    ]
+    leaves = [torch.empty(shape, dtype=torch.bfloat16).requires_grad_() for shape in (q_shape, kv_shape, kv_shape)]
     with mock.patch.object(_transports, "call", record):
         out = bsa.block_sparse_attention(*leaves, mask, enable_gqa=True, **options)
         torch.autograd.grad(out, leaves, torch.empty_like(out))

@@ -123,9 +123,7 @@ def build(
     stored = None
     if case.block_size and not runnable:
         # These stored tiles come to a gigabyte, which as a constant takes minutes to compile.
-        stored = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if x.size > 2**20 else x, attend
-        )
+        stored = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if x.size > 2**20 else x, attend)
 
     def example(kernel: Any, q: Any, k: Any, v: Any, d_out: Any, ids: Any) -> Any:
         segments = None if ids is None else kernels.SegmentIds(ids, ids)

@@ -32,9 +32,7 @@ def sample(count: int, seed: int) -> list[Case]:
         lambda: {"window": draw([None, 6000])},
     ]
     return [
-        Case(
-            "", draw([2048, 5120, 12288, 24576]), heads=8, kv_heads=draw([8, 8, 4]), seed=i, **kinds[i % 4]()
-        )
+        Case("", draw([2048, 5120, 12288, 24576]), heads=8, kv_heads=draw([8, 8, 4]), seed=i, **kinds[i % 4]())
         for i in range(count)
     ]
 
@@ -77,9 +75,7 @@ def main() -> None:
         chip = ("v5e", "v6e")[(i + i // 4) % 2]
         chosen, best = excess(case, chip)
         fields = (field for field in dataclasses.fields(case) if field.name not in ("name", "seed"))
-        shown = " ".join(
-            f"{f.name}={getattr(case, f.name)}" for f in fields if getattr(case, f.name) != f.default
-        )
+        shown = " ".join(f"{f.name}={getattr(case, f.name)}" for f in fields if getattr(case, f.name) != f.default)
         print(
             f"{chip} {shown:<64} modelled {chosen:6.0f} us, best {best:6.0f}, {chosen / best - 1:+.1%}",
             flush=True,

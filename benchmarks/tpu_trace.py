@@ -234,9 +234,7 @@ def _launches_kernel(jaxpr: Any) -> bool:
     def callees(eqn: Any) -> list[Any]:
         return [p for p in jax.tree.leaves(dict(eqn.params)) if hasattr(p, "eqns")]
 
-    return any(
-        eqn.primitive.name == "pallas_call" or any(map(_launches_kernel, callees(eqn))) for eqn in jaxpr.eqns
-    )
+    return any(eqn.primitive.name == "pallas_call" or any(map(_launches_kernel, callees(eqn))) for eqn in jaxpr.eqns)
 
 
 def _scalar_operands(eqn: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -68,9 +68,7 @@ def loss_of(model: Any, row: Row, dense_mask: bool = False) -> Tensor:
         allowed = (ids[:, None, :, None] == ids[:, None, None, :]).tril()
         mask = torch.where(allowed, 0.0, torch.finfo(torch.float32).min)
     labels = input_ids.masked_fill(position_ids == 0, IGNORED)
-    return model(
-        input_ids, attention_mask=mask, position_ids=position_ids, labels=labels, use_cache=False
-    ).loss
+    return model(input_ids, attention_mask=mask, position_ids=position_ids, labels=labels, use_cache=False).loss
 
 
 def end_step(model: Any) -> None:
@@ -111,9 +109,7 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    parser.add_argument(
-        "--text", type=Path, nargs="+", help="files or folders (default: Python's help topics)"
-    )
+    parser.add_argument("--text", type=Path, nargs="+", help="files or folders (default: Python's help topics)")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "xla"))
     parser.add_argument("--length", type=positive, default=512, help="tokens in a row")
     parser.add_argument("--window", type=positive, default=64, help="keys, with the query's own")
@@ -124,11 +120,7 @@ def main() -> None:
     args = parser.parse_args()
 
     try:
-        texts = (
-            [text.decode() for text in corpus.read_documents(args.text)]
-            if args.text
-            else language_reference()
-        )
+        texts = [text.decode() for text in corpus.read_documents(args.text)] if args.text else language_reference()
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="eager").float()
     except (OSError, ValueError) as error:

@@ -90,9 +90,7 @@ def open_device(name: str, mesh_shape: Sequence[int] | None) -> tuple[torch.devi
     os.environ.setdefault("CPU_NUM_DEVICES", str(count))  # virtual devices, where there is no TPU
     torch_xla.runtime.use_spmd()
     if (present := torch_xla.runtime.global_runtime_device_count()) != count:
-        raise ValueError(
-            f"--mesh has {count} devices but there are {present}; make its sizes multiply to that."
-        )
+        raise ValueError(f"--mesh has {count} devices but there are {present}; make its sizes multiply to that.")
     return torch_xla.device(), Mesh(list(range(count)), tuple(mesh_shape), MESH_AXES)
 
 

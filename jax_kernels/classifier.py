@@ -52,9 +52,7 @@ class Classifier:
     def _bound(self, node: Expr, rows: Any, known: dict[Expr, Interval | None]) -> Interval | None:
         if node not in known:
             if node.is_pairwise and not node.is_take:
-                result = intervals.bound(
-                    self._xp, node.op, *(self._bound(arg, rows, known) for arg in node.args)
-                )
+                result = intervals.bound(self._xp, node.op, *(self._bound(arg, rows, known) for arg in node.args))
                 if result is not None and self._matches_labels(node):
                     result = Interval(result.low, result.high & self._may_share_a_label(node, rows))
                 known[node] = result
@@ -75,9 +73,7 @@ class Classifier:
 
     def _of_lookup(self, node: Expr) -> Interval:
         lookup = lookups.as_lookup(node, self._scope)
-        ranges = [
-            (values.min(-1), values.max(-1)) for values in map(self._tiled, (lookup.row, lookup.column))
-        ]
+        ranges = [(values.min(-1), values.max(-1)) for values in map(self._tiled, (lookup.row, lookup.column))]
 
         def any_in_tiles(table: Array) -> Array:
             return lookups.any_in_ranges(lookups.any_in_ranges(table, *ranges[0], 2), *ranges[1], 3)
@@ -110,9 +106,7 @@ class Classifier:
             mixed = labels * np.int32(-1640531535)
             mixed = (mixed ^ (mixed >> 15)) * np.int32(-2048144777)
             bits = [1 << ((mixed >> (27 - 5 * word)) & 31) for word in range(_SIGNATURE_WORDS)]
-            filters = [
-                _oriented(lax.reduce(bit, np.int32(0), lax.bitwise_or, (3,)), arg.side) for bit in bits
-            ]
+            filters = [_oriented(lax.reduce(bit, np.int32(0), lax.bitwise_or, (3,)), arg.side) for bit in bits]
             words.append([word[:, :, rows] if arg.side == "q" else word for word in filters])
         shared: Array = np.True_
         for left, right in zip(*words, strict=True):

@@ -53,9 +53,7 @@ def pair_counts(view: View, target: Target, *operands: Array) -> tuple[Array]:
         def add_tile(slot: Array, total: Array) -> Array:
             kv = (tiles[start[index] + slot] * _TILE + offsets)[None, :]
             positions = {"b": index // rows // heads, "h": index // rows % heads, "q": q, "kv": kv}
-            return total + (scope.at(mask, positions) & (q < view.q_len) & (kv < view.kv_len)).sum(
-                dtype=jnp.int32
-            )
+            return total + (scope.at(mask, positions) & (q < view.q_len) & (kv < view.kv_len)).sum(dtype=jnp.int32)
 
         in_full_tiles = full[index] * _TILE * (q < view.q_len).sum(dtype=jnp.int32)
         return lax.fori_loop(full[index], count[index], add_tile, in_full_tiles)
@@ -91,7 +89,5 @@ def picture(view: View, target: Target, *operands: Array) -> tuple[Array, Array,
         return tiles.reshape(-1, span, tiles.shape[1] // span, span)
 
     bands = (classifier.classify(slice(first, first + band)) for first in range(0, rows, band))
-    some, full = zip(
-        *((pixels(some).any((1, 3)), pixels(full).all((1, 3))) for some, full in bands), strict=True
-    )
+    some, full = zip(*((pixels(some).any((1, 3)), pixels(full).all((1, 3))) for some, full in bands), strict=True)
     return jnp.broadcast_to(pairs, within.shape[1:]), jnp.concatenate(some), jnp.concatenate(full)

@@ -47,9 +47,7 @@ def _extremes(xp: Any, op: str, a: Interval, b: Interval) -> Interval:
     if op == "sub":
         return Interval(xp.subtract(a.low, b.high), xp.subtract(a.high, b.low))
     w, x, y, z = (OPERATIONS[op](xp, left, right) for left in a for right in b)
-    return Interval(
-        xp.minimum(xp.minimum(w, x), xp.minimum(y, z)), xp.maximum(xp.maximum(w, x), xp.maximum(y, z))
-    )
+    return Interval(xp.minimum(xp.minimum(w, x), xp.minimum(y, z)), xp.maximum(xp.maximum(w, x), xp.maximum(y, z)))
 
 
 def _only_if(xp: Any, valid: Array, bounds: Interval) -> Interval:
@@ -91,9 +89,7 @@ def _remainder(xp: Any, a: Interval, b: Interval) -> Interval | None:
     turns = _extremes(xp, "floordiv", a, b)
     unbroken = (b.low == b.high) & (turns.low == turns.high)
     low, high = (OPERATIONS["mod"](xp, end, b.low) for end in a)
-    return _only_if(
-        xp, b.low > 0, Interval(xp.where(unbroken, low, np.int32(0)), xp.where(unbroken, high, b.high - 1))
-    )
+    return _only_if(xp, b.low > 0, Interval(xp.where(unbroken, low, np.int32(0)), xp.where(unbroken, high, b.high - 1)))
 
 
 def _shift_right(xp: Any, a: Interval, b: Interval) -> Interval:
@@ -104,9 +100,7 @@ def _where(xp: Any, condition: Interval, a: Interval, b: Interval) -> Interval:
     def choose(left: Array, right: Array, either: Array) -> Array:
         return xp.where(condition.low, left, xp.where(condition.high, either, right))
 
-    return Interval(
-        choose(a.low, b.low, xp.minimum(a.low, b.low)), choose(a.high, b.high, xp.maximum(a.high, b.high))
-    )
+    return Interval(choose(a.low, b.low, xp.minimum(a.low, b.low)), choose(a.high, b.high, xp.maximum(a.high, b.high)))
 
 
 def _rising(op: str) -> Callable[..., Interval]:

@@ -94,9 +94,7 @@ def any_in_ranges(table: Array, first: Array, last: Array, axis: int) -> Array:
             table = pad_to_multiple(table, span, axis)
             return table.reshape(*table.shape[:axis], -1, span, *table.shape[axis + 1 :]).any(axis + 1)
     running = xp.cumsum(table, axis=axis, dtype=np.int32)
-    return (take_along(running, last, axis) > take_along(running, first, axis)) | take_along(
-        table, first, axis
-    )
+    return (take_along(running, last, axis) > take_along(running, first, axis)) | take_along(table, first, axis)
 
 
 def map_row_tiles(expr: Expr, scope: Scope, q_tile: int, summarise: Callable[[Array], Any]) -> Any:
@@ -110,8 +108,7 @@ def map_row_tiles(expr: Expr, scope: Scope, q_tile: int, summarise: Callable[[Ar
     tokens += [lookup.row for lookup in lookups.values()]
     values = {node: scope.per_token(node, jnp) for node in tokens if node.reads}
     columns = {
-        node: scope.per_token(lookup.column, np if lookup.column.is_static else jnp)
-        for node, lookup in lookups.items()
+        node: scope.per_token(lookup.column, np if lookup.column.is_static else jnp) for node, lookup in lookups.items()
     }
 
     def one_row(row: Array) -> Any:

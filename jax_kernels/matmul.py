@@ -73,9 +73,7 @@ def _axes(problem: Problem, target: Target) -> list[_Axis]:
     return [_Axis(n, side, tile_side(side)) for n, side in zip(problem.shape, problem.block, strict=True)]
 
 
-def _tile_coordinates(
-    rows: jax.Array, cols: jax.Array, down: _Axis, across: _Axis
-) -> tuple[jax.Array, jax.Array]:
+def _tile_coordinates(rows: jax.Array, cols: jax.Array, down: _Axis, across: _Axis) -> tuple[jax.Array, jax.Array]:
     valid = ((rows >= 0) & (rows < down.blocks) & (cols >= 0) & (cols < across.blocks))[:, None, None]
     i, j = jnp.indices((down.cuts, across.cuts), jnp.int32)
     tile_rows = jnp.where(valid, rows[:, None, None] * down.cuts + i, down.tiles)
@@ -83,9 +81,7 @@ def _tile_coordinates(
     return tile_rows.ravel(), tile_cols.ravel()
 
 
-def _zero_overhang(
-    blocks: jax.Array, rows: jax.Array, cols: jax.Array, down: _Axis, across: _Axis
-) -> jax.Array:
+def _zero_overhang(blocks: jax.Array, rows: jax.Array, cols: jax.Array, down: _Axis, across: _Axis) -> jax.Array:
     """Zeros in the dense operand's padding are not enough: 0 * inf is NaN."""
     if down.length % down.block == 0 and across.length % across.block == 0:
         return blocks

@@ -65,9 +65,7 @@ def forward(
     """(out, lse)."""
     sinks, operands = split(options, extras)
     problem = pose(options, target, query, key, operands)
-    return tuple(
-        backends.load(options.backend, target, "attention").forward(problem, query, key, value, sinks)
-    )
+    return tuple(backends.load(options.backend, target, "attention").forward(problem, query, key, value, sinks))
 
 
 def backward(options: Options, target: Target, *arrays: Array) -> tuple[Array, ...]:

@@ -130,9 +130,7 @@ class Partition:
     def _take(self, piece: _Slice, indices: tuple[Expr, ...]) -> Expr:
         if piece not in self._slices:
             self._slices.append(piece)
-        return Expr(
-            "take_constant" if self._is_constant(piece) else "take", indices, self._slices.index(piece)
-        )
+        return Expr("take_constant" if self._is_constant(piece) else "take", indices, self._slices.index(piece))
 
     def _is_constant(self, piece: _Slice) -> bool:
         return isinstance(self._tables[piece.table], np.ndarray) and not piece.axes

@@ -17,9 +17,7 @@ from jax_kernels.target import Target
 _TILES_AT_ONCE = 1 << 20  # bounds the host's memory
 
 
-def plan(
-    mask: Expr, scope: Scope, target: Target, q_tile: int, kv_tile: int, chunk_tiles: int = 0
-) -> Schedule:
+def plan(mask: Expr, scope: Scope, target: Target, q_tile: int, kv_tile: int, chunk_tiles: int = 0) -> Schedule:
     """`chunk_tiles` cuts the keys into chunks of that many tiles; 0 leaves them whole."""
     classifier = Classifier(mask, scope, q_tile, kv_tile)
     chunk_tiles = chunk_tiles or classifier.shape[3]
@@ -49,9 +47,7 @@ def _plan_on_host(classifier: Classifier, chunk_tiles: int) -> Schedule:
         full, partial = _kinds(*classifier.classify(slice(first, first + band)), chunk_tiles)
         found = np.flatnonzero(np.concatenate([full, partial], axis=-1))
         tiles.append((found % chunk_tiles).astype(np.int32))
-        halves = np.bincount(found // chunk_tiles, minlength=2 * full[..., 0].size).reshape(
-            *full.shape[:-1], 2
-        )
+        halves = np.bincount(found // chunk_tiles, minlength=2 * full[..., 0].size).reshape(*full.shape[:-1], 2)
         count = halves.sum(-1)
         starts.append(slots + count.cumsum().reshape(count.shape) - count)
         fulls.append(halves[..., 0])
@@ -59,9 +55,7 @@ def _plan_on_host(classifier: Classifier, chunk_tiles: int) -> Schedule:
         slots += len(found)
         limits.check_table("its lists of tiles", 4 * slots)
     start, full, count = (_by_chunk(np.concatenate(bands, axis=2)) for bands in (starts, fulls, counts))
-    return Schedule(
-        np.concatenate([*tiles, np.zeros(1, np.int32)]), start, full, count, max(1, int(count.max()))
-    )
+    return Schedule(np.concatenate([*tiles, np.zeros(1, np.int32)]), start, full, count, max(1, int(count.max())))
 
 
 def _plan_in_graph(classifier: Classifier, chunk_tiles: int, target: Target) -> Schedule:
@@ -70,9 +64,7 @@ def _plan_in_graph(classifier: Classifier, chunk_tiles: int, target: Target) -> 
     full_count = full.sum(-1, dtype=jnp.int32)
     count = full_count + partial.sum(-1, dtype=jnp.int32)
     ranks = [_running_count(kind, target) for kind in (full, partial)]
-    slot = jnp.where(
-        full, ranks[0] - 1, jnp.where(partial, full_count[..., None] + ranks[1] - 1, chunk_tiles)
-    )
+    slot = jnp.where(full, ranks[0] - 1, jnp.where(partial, full_count[..., None] + ranks[1] - 1, chunk_tiles))
     start = jnp.arange(count.size, dtype=jnp.int32).reshape(count.shape) * chunk_tiles
     tiles = _invert(slot.reshape(-1, chunk_tiles), target)
     return Schedule(tiles.reshape(-1), start, full_count, count, chunk_tiles)

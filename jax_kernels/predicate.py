@@ -108,9 +108,7 @@ def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
                 done[node] = found
             else:
                 args = tuple(map(visit, node.args))
-                done[node] = (
-                    apply(node.op, *args) if node.op in OPERATIONS else Expr(node.op, args, node.value)
-                )
+                done[node] = apply(node.op, *args) if node.op in OPERATIONS else Expr(node.op, args, node.value)
         return done[node]
 
     return visit(expr)

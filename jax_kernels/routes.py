@@ -140,9 +140,7 @@ class Halo(Own):
             first = lax.psum(view[:, :, : self.leading].astype(jnp.float32), AXIS)
             terms.append(placed(_on_first(first, shard), 0, self.leading))
         for distance, start, stop in self._parts():
-            terms.append(
-                placed(self._pass_on(view[:, :, offset : offset + stop - start], distance), start, stop)
-            )
+            terms.append(placed(self._pass_on(view[:, :, offset : offset + stop - start], distance), start, stop))
             offset += stop - start
         return sum(terms[1:], terms[0]).astype(view.dtype)
 

@@ -50,9 +50,7 @@ class Scope:
 
         def leaf(node: Expr, *indices: Array) -> Array:
             if not node.is_take:
-                return xp.arange(sizes[node.op], dtype=np.int32).reshape(
-                    [-1 if a == node.op else 1 for a in sizes]
-                )
+                return xp.arange(sizes[node.op], dtype=np.int32).reshape([-1 if a == node.op else 1 for a in sizes])
             view = self._view(node, sizes)
             return self.take(node, *indices) if view is None else view
 

@@ -48,9 +48,7 @@ def backward(static: tuple[Options, Shards], target: Target, *arrays: Array) -> 
         if shards.sequence > 1:  # else the compiler may keep the forward's views alive, in every layer
             tokens = lax.optimization_barrier(tokens)
         all_routes = (*input_routes, *[partition.queries] * len(results))
-        grads = backend.backward(
-            problem, *(r.fetch(x, shard) for r, x in zip(all_routes, tokens, strict=True))
-        )
+        grads = backend.backward(problem, *(r.fetch(x, shard) for r, x in zip(all_routes, tokens, strict=True)))
         return [route.give_back(grad, shard) for route, grad in zip(input_routes, grads, strict=True)]
 
     grads = _on_each_shard(on_shard, partition, shards, arrays[:7], None)

@@ -41,9 +41,7 @@ class Running(NamedTuple):
 
 def begin(lse: Array) -> Running:
     """The state after keys or a sink of log-sum-exp `lse`; -inf for none."""
-    return Running(
-        jnp.maximum(lse * LOG2_E, _LOWEST), jnp.where(lse == -jnp.inf, 0.0, 1.0).astype(jnp.float32)
-    )
+    return Running(jnp.maximum(lse * LOG2_E, _LOWEST), jnp.where(lse == -jnp.inf, 0.0, 1.0).astype(jnp.float32))
 
 
 def advance(state: Running, logits: Array, axis: int) -> tuple[Running, Array, Array]:
@@ -58,9 +56,7 @@ def finish(state: Running) -> tuple[Array, Array]:
     """(the factor that normalises the output, lse). They are 0 and -inf for a row with no key."""
     empty = state.row_sum == 0
     row_sum = jnp.where(empty, 1.0, state.row_sum)
-    return jnp.where(empty, 0.0, 1 / row_sum), jnp.where(
-        empty, -jnp.inf, state.row_max / LOG2_E + jnp.log(row_sum)
-    )
+    return jnp.where(empty, 0.0, 1 / row_sum), jnp.where(empty, -jnp.inf, state.row_max / LOG2_E + jnp.log(row_sum))
 
 
 def normaliser(lse: Array) -> Array:

@@ -37,9 +37,7 @@ def bitonic_sort_by(key: jax.Array, *values: jax.Array) -> tuple[jax.Array, ...]
         others = [jnp.where(is_upper, jnp.roll(x, distance), jnp.roll(x, -distance)) for x in arrays]
         is_greater = (arrays[0] > others[0]) | ((arrays[0] == others[0]) & (arrays[1] > others[1]))
         wants_greater = is_upper == (position & run == 0)
-        return [
-            jnp.where(is_greater == wants_greater, *pair) for pair in zip(arrays, others, strict=True)
-        ], None
+        return [jnp.where(is_greater == wants_greater, *pair) for pair in zip(arrays, others, strict=True)], None
 
     passes = [(2 << level, 1 << bit) for level in range(levels) for bit in range(level, -1, -1)]
     (key, _, *rest), _ = lax.scan(exchange, arrays, np.array(passes, np.int32))

@@ -119,7 +119,5 @@ class Reader:
                 return layouts.listed(self._operands[operand], ceil_div(kv_len, block_size))
             case ["bigbird", block_size, *pattern]:
                 # At least square, so that a shifted query finds the row that it had in training.
-                return layouts.bigbird(
-                    ceil_div(max(q_len, kv_len), block_size), ceil_div(kv_len, block_size), *pattern
-                )
+                return layouts.bigbird(ceil_div(max(q_len, kv_len), block_size), ceil_div(kv_len, block_size), *pattern)
         return self._operands[table]

@@ -12,9 +12,7 @@ from tests.reference import assert_as_accurate
 transformers = pytest.importorskip("transformers")
 
 V5 = int(transformers.__version__.partition(".")[0]) >= 5
-CACHE = (
-    "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
-)
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 VOCABULARY, WINDOW = 97, 8
 
 # Weights this large make attention sharp, so that a wrong mask, scale or cap shows.

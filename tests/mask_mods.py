@@ -73,9 +73,7 @@ def block_diffusion(device="cpu", half=LENGTH // 2, block=8):
         q_block = torch.where(q_clean == 1, (q - half) // block, q // block)
         kv_block = torch.where(kv_clean == 1, (kv - half) // block, kv // block)
         own = (q_block == kv_block) & (q_clean == kv_clean)
-        return (
-            own | (kv_clean & ~q_clean & (q_block > kv_block)) | (kv_clean & q_clean & (q_block >= kv_block))
-        )
+        return own | (kv_clean & ~q_clean & (q_block > kv_block)) | (kv_clean & q_clean & (q_block >= kv_block))
 
     return mask_mod
 

@@ -71,9 +71,7 @@ class _Leaves:
 
     def window(self):
         left, right = self.draw(st.integers(0, 300)), self.draw(st.integers(0, 140))
-        return masks.sliding_window(left=left, right=right), (self.q - self.kv <= left) & (
-            self.kv - self.q <= right
-        )
+        return masks.sliding_window(left=left, right=right), (self.q - self.kv <= left) & (self.kv - self.q <= right)
 
     def global_count(self):
         count = self.draw(st.integers(1, 140))
@@ -89,9 +87,7 @@ class _Leaves:
 
     def documents(self):
         labels = torch.tensor([7, -1, 7 + 2**32, -(2**63), 2**63 - 1])
-        ids, kv_ids = (
-            labels[(self._random(self.batch, n) < 0.01).cumsum(1) % 5] for n in (self.span, self.kv_len)
-        )
+        ids, kv_ids = (labels[(self._random(self.batch, n) < 0.01).cumsum(1) % 5] for n in (self.span, self.kv_len))
         return masks.documents(ids, kv_ids), ids[self.b, self._inside(self.span)] == kv_ids[self.b, self.kv]
 
     def blocks(self):

@@ -57,9 +57,7 @@ def with_gradients(attend, tensors, use_lse=True):
     out, lse = attend(*leaves)
     generator = torch.Generator().manual_seed(1)
     # Rounded to 8 bits, so that every dtype starts from the same gradients.
-    d_out, d_lse = (
-        torch.randn(x.shape, generator=generator).bfloat16().to(x.dtype).to(x.device) for x in (out, lse)
-    )
+    d_out, d_lse = (torch.randn(x.shape, generator=generator).bfloat16().to(x.dtype).to(x.device) for x in (out, lse))
     results, seeds = ((out, lse), (d_out, d_lse)) if use_lse else ((out,), (d_out,))
     grads = torch.autograd.grad(results, leaves, seeds)
     if out.device.type == "xla":
@@ -80,9 +78,7 @@ def assert_as_accurate(name, got, exact, plain, dtype):
     assert torch.equal(got[~finite].double(), exact[~finite]), f"{name} differs where it is not finite"
     if finite.any():
         got, exact, plain = (x[finite].double() for x in (got, exact, plain))
-        rounding = (
-            torch.finfo(dtype).eps * max(1.0, exact.abs().max().item()) * (8 if dtype == torch.float32 else 1)
-        )
+        rounding = torch.finfo(dtype).eps * max(1.0, exact.abs().max().item()) * (8 if dtype == torch.float32 else 1)
         error, bound = (got - exact).abs().max().item(), 2 * (plain - exact).abs().max().item() + rounding
         assert error <= bound, f"{name} is off by {error:.3g}, over {bound:.3g}"
 

@@ -76,9 +76,7 @@ class TestResults:
 
     def test_gathered_keys_and_mirrored_queries(self):
         ids, layout = random_ids(1, 512), random_layout(2, 8, 8)
-        mask = (
-            masks.causal() & masks.documents(sharded(ids, (None, ("x", "y")))) & masks.from_blocks(layout, 64)
-        )
+        mask = masks.causal() & masks.documents(sharded(ids, (None, ("x", "y")))) & masks.from_blocks(layout, 64)
         q, kv = positions(512)
         tensors = with_sinks(inputs(1, 2, 512, kv_heads=1, dtype=torch.bfloat16))
         check_sharded(SEQUENCE, tensors, mask, (kv <= q) & same(ids) & by_token(layout, 64, 512, 512))

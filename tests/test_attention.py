@@ -46,9 +46,7 @@ def test_empty_rows(backend, device):
     q_ids[5] = q_ids[128:256] = 1
     kv_ids = torch.zeros(128, dtype=torch.int32)
     mask, empty = masks.documents(q_ids, kv_ids), q_ids == 1
-    out, lse, d_query, *_ = check(
-        inputs(1, 1, 384, 128), mask, same(q_ids, kv_ids), backend=backend, device=device
-    )
+    out, lse, d_query, *_ = check(inputs(1, 1, 384, 128), mask, same(q_ids, kv_ids), backend=backend, device=device)
     assert not out[:, :, empty].any()
     assert not d_query[:, :, empty].any()
     assert (lse[:, :, empty] == -torch.inf).all()
@@ -104,8 +102,7 @@ def test_two_spellings_of_causal(backend, device):
     q, kv = positions(384)
     as_blocks = masks.from_blocks(torch.ones(3, 3, dtype=torch.bool).tril(), 128) & masks.causal()
     first, second = (
-        check(inputs(q_len=384), mask, kv <= q, backend=backend, device=device)
-        for mask in (masks.causal(), as_blocks)
+        check(inputs(q_len=384), mask, kv <= q, backend=backend, device=device) for mask in (masks.causal(), as_blocks)
     )
     torch.testing.assert_close(first, second)
 

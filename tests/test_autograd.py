@@ -64,9 +64,7 @@ def test_checkpointing(device, reentrant):
 
 def test_compile_with_a_mask_built_inside(device):
     torch.compiler.reset()
-    compiled = torch.compile(
-        attend, fullgraph=True, backend="openxla" if device.type == "xla" else "inductor"
-    )
+    compiled = torch.compile(attend, fullgraph=True, backend="openxla" if device.type == "xla" else "inductor")
     for ids in (IDS, IDS.flip(0)):
         with torch.compiler.set_stance("default" if ids is IDS else "fail_on_recompile"):
             got = results(lambda *tensors, ids=ids: compiled(*tensors, ids.to(device)), leaves(device))
@@ -80,13 +78,9 @@ def test_compile_a_module_with_shifts_and_one_tensor_for_all_three(device):
     def self_attend(x, offset):
         return module(x, x, x, masks.sliding_window(left=9, right=2).shift(offset))
 
-    compiled = torch.compile(
-        self_attend, fullgraph=True, backend="openxla" if device.type == "xla" else "aot_eager"
-    )
+    compiled = torch.compile(self_attend, fullgraph=True, backend="openxla" if device.type == "xla" else "aot_eager")
     for offset in (0, 1, 5):
-        got, wanted = (
-            results(lambda x, f=f, n=offset: f(x, n), leaves(device)[:1]) for f in (compiled, self_attend)
-        )
+        got, wanted = (results(lambda x, f=f, n=offset: f(x, n), leaves(device)[:1]) for f in (compiled, self_attend))
         torch.testing.assert_close(got, wanted)
 
 
@@ -121,9 +115,7 @@ def test_func_grad(device):
 
 def test_vmap_of_grad_over_inputs_and_masks(device):
     ids = torch.stack([IDS, IDS.flip(0)])
-    stacked = [
-        torch.stack(pair, 1).detach() for pair in zip(leaves(device, 0), leaves(device, 1), strict=True)
-    ]
+    stacked = [torch.stack(pair, 1).detach() for pair in zip(leaves(device, 0), leaves(device, 1), strict=True)]
     gradient = torch.func.grad(lambda *xs: attend(*xs).square().sum(), (0, 1, 2))
     grads = torch.vmap(gradient, (1, 1, 1, 0))(*stacked, ids.to(device))
     for i in range(2):
@@ -161,11 +153,7 @@ def test_the_output_may_be_changed_in_place():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_the_module_copies_and_moves_and_stores_nothing(device, clone):
-    module = (
-        clone(bsa.BlockSparseAttention(masks.sliding_window(left=20) & masks.documents(IDS)))
-        .half()
-        .to(device)
-    )
+    module = clone(bsa.BlockSparseAttention(masks.sliding_window(left=20) & masks.documents(IDS))).half().to(device)
     assert not module.state_dict()
     assert [operand.tensor.device.type for operand in module.attn_mask._operands] == [device.type]
     torch.testing.assert_close(results(module, leaves(device)), expected())

@@ -15,10 +15,7 @@ import corpus
 import train
 
 SMALL = ["--length", "384", "--window", "48", "--layers", "1", "--heads", "2"]
-TEXT = (
-    "Où est passé l'été ? Déjà les fenêtres gèlent, et le garçon rêve à Noël.\nÇa va mieux près du café.\n"
-    * 4
-)
+TEXT = "Où est passé l'été ? Déjà les fenêtres gèlent, et le garçon rêve à Noël.\nÇa va mieux près du café.\n" * 4
 
 
 def started(*flags):
@@ -31,9 +28,7 @@ def started(*flags):
 def test_the_loss_falls(capsys):
     train.main([*SMALL, "--device", "cpu", "--steps", "30", "--text", str(ROOT / "examples/train.py")])
     output = capsys.readouterr()
-    first, last = map(
-        float, re.search(r"loss (\S+) -> (\S+) in 30 steps, [\d,]+ tokens/s", output.out).groups()
-    )
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 30 steps, [\d,]+ tokens/s", output.out).groups())
     assert first > 5.4  # an even guess is log(257) = 5.55
     assert last < 3
     assert "the first 3 steps match the dense twin" in output.out

@@ -46,9 +46,7 @@ def test_logits_and_gradients_match_eager(kind, side):
 @pytest.mark.parametrize("kind", KINDS)
 def test_packed_documents_give_what_they_give_alone(kind, all_ones_mask):
     inputs = {"attention_mask": padding("none")} if all_ones_mask else {}
-    got = logits_and_gradients(
-        build(kind), lambda m: m(text(), position_ids=positions_of(*ROWS), **inputs).logits
-    )
+    got = logits_and_gradients(build(kind), lambda m: m(text(), position_ids=positions_of(*ROWS), **inputs).logits)
     assert_matches(got, build(kind, "eager"), one_by_one(text(), ROWS))
 
 
@@ -77,12 +75,8 @@ def test_cu_seq_lens_separates_documents_whose_positions_run_on():
     ids = positions_of(*ROWS).eq(0).cumsum(1)
     allowed = (ids[:, None, :, None] == ids[:, None, None, :]).tril()
     ends = torch.tensor([0, *ROWS[0], *ROWS[1]]).cumsum(0).int()
-    got = build("llama")(
-        text(), cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=25, max_length_k=25
-    ).logits
-    assert_same_logits(
-        got, build("llama", "eager"), lambda m: m(text(), torch.where(allowed, 0, -1e9)).logits
-    )
+    got = build("llama")(text(), cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=25, max_length_k=25).logits
+    assert_same_logits(got, build("llama", "eager"), lambda m: m(text(), torch.where(allowed, 0, -1e9)).logits)
 
 
 def test_a_cached_document_does_not_leak_into_the_next():
@@ -109,9 +103,7 @@ def test_greedy_tokens_match_eager(kind, cache):
 
     whole = torch.cat([valid, torch.ones(2, 12, dtype=torch.long)], 1)
     inputs = {"attention_mask": whole, "position_ids": (whole.cumsum(1) - 1).clamp(min=0)}
-    assert_same_logits(
-        torch.stack(got.logits, 1), eager, lambda m: m(got.sequences, **inputs).logits[:, 5:-1]
-    )
+    assert_same_logits(torch.stack(got.logits, 1), eager, lambda m: m(got.sequences, **inputs).logits[:, 5:-1])
 
 
 def test_a_prompt_longer_than_the_window_and_beam_search():
@@ -122,9 +114,7 @@ def test_a_prompt_longer_than_the_window_and_beam_search():
 
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_4d_mask_is_obeyed_as_it_is(additive):
-    allowed = (torch.rand(2, 1, 40, 40, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(
-        40
-    ).bool()
+    allowed = (torch.rand(2, 1, 40, 40, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(40).bool()
     bias = torch.where(allowed, 0, torch.finfo(torch.float32).min)
     positions = positions_of(*ROWS)  # the mask alone decides
     got = build("llama")(text(), bias if additive else allowed, position_ids=positions).logits
@@ -143,9 +133,7 @@ def test_chunked_attention(packed):
     }
     config |= {"vocab_size": 97, "initializer_range": 0.15, "attention_chunk_size": 12, "pad_token_id": 0}
     valid = padding("none" if packed else "left")
-    inputs = (
-        {"position_ids": positions_of(*ROWS), "use_cache": False} if packed else {"attention_mask": valid}
-    )
+    inputs = {"position_ids": positions_of(*ROWS), "use_cache": False} if packed else {"attention_mask": valid}
 
     def run(model):
         return model(text(), **inputs).logits[valid.bool()]
@@ -166,9 +154,7 @@ def test_an_encoder_decoder_keeps_its_cross_attention_whole():
     def bart(implementation):
         torch.manual_seed(0)
         config = transformers.BartConfig(**sizes, **heads)
-        return transformers.AutoModelForSeq2SeqLM.from_config(
-            config, attn_implementation=implementation
-        ).eval()
+        return transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=implementation).eval()
 
     def run(model):
         return model(text(), padding("right"), decoder_input_ids=text(length=17, seed=1)).logits
@@ -182,9 +168,7 @@ def test_an_encoder_decoder_keeps_its_cross_attention_whole():
 def test_gradient_checkpointing_keeps_the_mask_and_the_dropout(kind, reentrant):
     def run(model):
         torch.manual_seed(3)
-        return model(
-            text(), position_ids=positions_of(*ROWS), attention_mask=padding("none"), use_cache=False
-        ).logits
+        return model(text(), position_ids=positions_of(*ROWS), attention_mask=padding("none"), use_cache=False).logits
 
     model = build(kind, **{"attention_dropout" if kind == "llama" else "attn_pdrop": 0.25})
     without_dropout = run(model)

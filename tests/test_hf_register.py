@@ -85,9 +85,7 @@ def test_bigbird_is_laid_out_for_the_true_length():
     mask = PATTERNS["bigbird"][0]()
     bsa.hf.register(mask, name="sparse")
     run = under(mask.to_dense(1, 1, 40, 40)[0, 0])
-    assert_same_logits(
-        build("llama", "sparse")(text()).logits, build("llama", "eager"), lambda m: run(m, text())
-    )
+    assert_same_logits(build("llama", "sparse")(text()).logits, build("llama", "eager"), lambda m: run(m, text()))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -133,8 +131,7 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
     q, kv = positions(10, 30)
     allowed = ((q + 20 - kv).abs() < 5) & ((kv <= q + 20) | (not is_causal))
     exact, plain = (
-        dense_attention(*(x.to(t) for x in tensors), allowed=allowed)[0]
-        for t in (torch.float64, torch.float32)
+        dense_attention(*(x.to(t) for x in tensors), allowed=allowed)[0] for t in (torch.float64, torch.float32)
     )
     got = attend(*tensors, None, is_causal=is_causal, sliding_window=5)
     assert_as_accurate("out", got, exact, plain, torch.float32)
@@ -230,9 +227,7 @@ def test_kernels_compile_once_for_each_bucket():
         return lambda: model.generate(text(length=length), max_new_tokens=count, do_sample=False)
 
     def train(length):
-        return lambda: (
-            model(text(length=length), position_ids=positions_of([5, length - 5])).logits.sum().backward()
-        )
+        return lambda: model(text(length=length), position_ids=positions_of([5, length - 5])).logits.sum().backward()
 
     compiles(generate(3, 2)), compiles(train(40))
     assert compiles(generate(50, 30)) == compiles(train(77)) == compiles(train(128)) == 0

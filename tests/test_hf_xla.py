@@ -40,9 +40,7 @@ def trainer():
             x.to("xla") for x in (ids, valid, positions_of([9 + index, 31 - index]), ends)
         )
         optimizer.zero_grad()
-        model(
-            ids, valid, position_ids=position_ids, cu_seq_lens_q=ends, labels=ids, use_cache=False
-        ).loss.backward()
+        model(ids, valid, position_ids=position_ids, cu_seq_lens_q=ends, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
 
     return model, step
@@ -52,9 +50,7 @@ def test_packed_rows_match_eager_on_the_cpu():
     rows = ([13, 27], [22, 18])
 
     def run(model):
-        return model(
-            text().to("xla"), torch.ones(2, 40).to("xla"), position_ids=positions_of(*rows).to("xla")
-        ).logits
+        return model(text().to("xla"), torch.ones(2, 40).to("xla"), position_ids=positions_of(*rows).to("xla")).logits
 
     got = logits_and_gradients(build("llama", num_hidden_layers=1).to("xla"), run)
     assert_matches(got, build("llama", "eager", num_hidden_layers=1), one_by_one(text(), rows))

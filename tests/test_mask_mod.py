@@ -66,9 +66,7 @@ def _tensors():
 
 T = type("Tensors", (), _tensors())
 FORMS = {
-    "floor rules": lambda b, h, q, kv: (
-        ((q - kv) // -3 + (kv - q) % 7 + (q - kv) % -4 + (q - 20) // 3) % 2 == 0
-    ),
+    "floor rules": lambda b, h, q, kv: ((q - kv) // -3 + (kv - q) % 7 + (q - kv) % -4 + (q - 20) // 3) % 2 == 0,
     "truncation": lambda b, h, q, kv: torch.div(q - kv, -3, rounding_mode="trunc") > torch.fmod(kv - q, 5),
     "bits": lambda b, h, q, kv: (((q ^ kv) >> 1 | ~q << 2) & (1 << kv % 5)).bool(),
     "long shifts": lambda b, h, q, kv: (T.ids32[q] >> kv) + (T.ids32[q] << kv.int()) > 0,
@@ -88,9 +86,7 @@ FORMS = {
     "captured alone": lambda b, h, q, kv: (T.ids > 0).cumsum(1)[b, q] + T.scalar > kv - T.xy[T.scalar].sum(),
     "long axis": lambda b, h, q, kv: (T.pairs.flatten() == q).sum() % 9 > kv % 9,
     "pair table": lambda b, h, q, kv: T.pairs[q, kv] + T.pairs[kv][q] > 8,
-    "short pair table": lambda b, h, q, kv: (
-        T.near[(q - kv).clamp(-2, 2)] & (T.pairs[:3, :4][q % 3, kv % 4] > 2)
-    ),
+    "short pair table": lambda b, h, q, kv: T.near[(q - kv).clamp(-2, 2)] & (T.pairs[:3, :4][q % 3, kv % 4] > 2),
     "floats": lambda b, h, q, kv: T.real[q] * 2 - T.real[kv] > (q / 7).floor() / 8,
     "rounded floats": lambda b, h, q, kv: ((q - kv).abs() / 3).sqrt().long() % 2 == 0,
     "float64": lambda b, h, q, kv: T.close[q] < T.close[kv],
@@ -186,9 +182,7 @@ def test_a_window_of_positions_has_the_built_in_plan_at_a_million_tokens():
         return (q >= kv) & (q - kv < 1024)
 
     sizes = Sizes(2, 4, 2**20, 2**20)
-    ours, built_in = (
-        plan_of(mask, sizes) for mask in (masks.from_mask_mod(window), masks.sliding_window(left=1023))
-    )
+    ours, built_in = (plan_of(mask, sizes) for mask in (masks.from_mask_mod(window), masks.sliding_window(left=1023)))
     assert isinstance(ours.tiles, np.ndarray), "it was not planned on the host"
     assert all(np.array_equal(*pair) for pair in zip(ours, built_in, strict=True))
 
@@ -256,9 +250,7 @@ def test_new_values_give_the_new_mask_and_compile_nothing(device):
         fresh = masks.from_mask_mod(segments(ids.clone().to(device), limit.clone()))
         outputs = [bsa.block_sparse_attention(*tensors, mask) for mask in (kept, fresh)]
         counts.append(compilations(device))
-        expected, _ = dense_attention(
-            *inputs(q_len=64, width=8), allowed=dense(segments(ids, limit), (1, 1, 64, 64))
-        )
+        expected, _ = dense_attention(*inputs(q_len=64, width=8), allowed=dense(segments(ids, limit), (1, 1, 64, 64)))
         for out in outputs:
             torch.testing.assert_close(out.cpu(), expected)
     assert counts[1:] == counts[:1] * 3
@@ -268,9 +260,7 @@ def test_the_backward_uses_the_forwards_values():
     query, key, value = inputs(q_len=64, width=8)
     ids, limit = (torch.arange(64) % 9 == 0).long(), torch.tensor(6)
     allowed = dense(segments(ids, limit), (1, 1, 64, 64))
-    out = bsa.block_sparse_attention(
-        query.requires_grad_(), key, value, masks.from_mask_mod(segments(ids, limit))
-    )
+    out = bsa.block_sparse_attention(query.requires_grad_(), key, value, masks.from_mask_mod(segments(ids, limit)))
     ids.zero_()
     expected = dense_attention(query, key, value, allowed=allowed)[0]
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), query) for x in (out, expected)))
@@ -354,18 +344,14 @@ def test_a_captured_tensor_that_is_too_short_is_an_error(sizes, message):
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_every_mask_compiles_for_the_tpu(chip):
     """One kernel holds them all, since each compile takes seconds. The packed ones need another."""
-    spelled = [
-        build("xla") for build in (*mask_mods.PUBLISHED, mask_mods.timestamps, mask_mods.sorted_buckets)
-    ]
+    spelled = [build("xla") for build in (*mask_mods.PUBLISHED, mask_mods.timestamps, mask_mods.sorted_buckets)]
     packed = [mask_mods.stripes(), mask_mods.tree_table("xla")]
     query, key, value = (
         x.to("xla").requires_grad_() for x in inputs(BATCH, HEADS, LENGTH, width=128, dtype=torch.bfloat16)
     )
 
     def step():
-        unions = [
-            functools.reduce(operator.or_, map(masks.from_mask_mod, mods)) for mods in (spelled, packed)
-        ]
+        unions = [functools.reduce(operator.or_, map(masks.from_mask_mod, mods)) for mods in (spelled, packed)]
         loss = sum(bsa.block_sparse_attention(query, key, value, mask).sum() for mask in unions)
         return torch.autograd.grad(loss, (query, key, value))
 

@@ -72,9 +72,7 @@ def test_just_the_non_empty_tiles_are_scheduled(name, platform):
 
 def test_a_row_outside_a_shifted_mask_is_empty_even_under_not():
     ids = torch.tensor([0, 0, 1, 1])
-    wanted = torch.tensor(
-        [[0, 0, 0, 0], [0, 0, 1, 1], [0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]]
-    )
+    wanted = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1], [0, 0, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]])
     for mask in (~masks.documents(ids).shift(-1), (~masks.documents(ids)).shift(-1)):
         assert torch.equal(mask.to_dense(1, 1, 6, 4)[0, 0], wanted.bool())
 

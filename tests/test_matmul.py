@@ -196,9 +196,7 @@ def test_second_derivatives():
     def curvature(fn, inputs):
         inputs = [x.requires_grad_() for x in inputs]
         loss = sum(out.square().sum() for out in fn(*inputs))
-        return torch.autograd.grad(
-            sum(g.sum() for g in torch.autograd.grad(loss, inputs, create_graph=True)), inputs
-        )
+        return torch.autograd.grad(sum(g.sum() for g in torch.autograd.grad(loss, inputs, create_graph=True)), inputs)
 
     exact = curvature(problem.dense, [x.double() for x in problem.inputs()])
     for got, wanted in zip(curvature(problem.ours, problem.inputs()), exact, strict=True):

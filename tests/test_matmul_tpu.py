@@ -15,9 +15,7 @@ def both(chip, dtype, shape, block, width, count, backend="pallas_tpu"):
     static = matmul.Problem(backend, shape, block), Target("tpu", CHIPS[chip])
 
     def fn(blocks, right, left, rows, cols):
-        return matmul.multiply(*static, blocks, rows, cols, right), matmul.sample(
-            *static, left, right, rows, cols
-        )
+        return matmul.multiply(*static, blocks, rows, cols, right), matmul.sample(*static, left, right, rows, cols)
 
     floats = [jax.ShapeDtypeStruct(s, dtype) for s in ((count, *block), (shape[1], width), (shape[0], width))]
     return fn, *floats, *[jax.ShapeDtypeStruct((count,), jnp.int32)] * 2

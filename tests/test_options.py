@@ -30,9 +30,7 @@ def capped(softcap):
 def next_pattern(device=CPU, shape=(2, 2, 128, 128), p=P, first_key=0):
     """What the next call multiplies each weight by, for up to 128 keys: equal scores on one-hot values."""
     batch, heads, q_len, kv_len = shape
-    value = (
-        (torch.arange(kv_len)[:, None] == first_key + torch.arange(128)).float().repeat(batch, heads, 1, 1)
-    )
+    value = (torch.arange(kv_len)[:, None] == first_key + torch.arange(128)).float().repeat(batch, heads, 1, 1)
     tensors = torch.zeros(batch, heads, q_len, 8), torch.zeros(batch, heads, kv_len, 8), value
     out = bsa.block_sparse_attention(*(x.to(device) for x in tensors), dropout_p=p, backend="xla")
     return (out * kv_len).cpu()[..., : kv_len - first_key]
@@ -76,9 +74,7 @@ def test_the_gradient_of_bfloat16_sinks_is_summed_in_float32(backend):
     check(tensors, window, (kv <= q) & (kv >= q - 127), backend=backend)
 
     def attend(query, key, value, sinks):
-        return bsa.block_sparse_attention(
-            query, key, value, window, sinks=sinks, return_lse=True, backend=backend
-        )
+        return bsa.block_sparse_attention(query, key, value, window, sinks=sinks, return_lse=True, backend=backend)
 
     # 2048 terms of one sign, of which a bfloat16 sum would lose most.
     sinks = sinks.clone().requires_grad_()
@@ -143,9 +139,7 @@ def test_the_pattern_has_no_structure():
     )
 
     # The hash adds a query's word to a key's, so a weak one would show in the corners of rectangles.
-    corners = (
-        dropped[..., ::2, ::2] ^ dropped[..., 1::2, ::2] ^ dropped[..., ::2, 1::2] ^ dropped[..., 1::2, 1::2]
-    )
+    corners = dropped[..., ::2, ::2] ^ dropped[..., 1::2, ::2] ^ dropped[..., ::2, 1::2] ^ dropped[..., 1::2, 1::2]
     assert sigmas(corners.flatten(), (1 - (1 - 2 * P) ** 4) / 2).abs() < 5
 
     for lines in (dropped, dropped.mT):  # each row's and column's count is binomial

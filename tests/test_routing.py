@@ -37,9 +37,7 @@ def routed(query, key, k, block, causal):
     return spread(layout, (block, block), query.shape[2], key.shape[2])
 
 
-@pytest.mark.parametrize(
-    ("leading", "k", "block"), [((), 3, (7, 5)), ((3,), 90, (16, 1)), ((2, 1), 0, (32, 32))]
-)
+@pytest.mark.parametrize(("leading", "k", "block"), [((), 3, (7, 5)), ((3,), 90, (16, 1)), ((2, 1), 0, (32, 32))])
 def test_listed_blocks_attend_and_other_numbers_are_unused(leading, k, block):
     rows, columns = -(-60 // block[0]), -(-100 // block[1])
     indices = torch.randint(-2, columns + 2, (*leading, rows, k), generator=torch.Generator().manual_seed(0))
@@ -53,9 +51,7 @@ def test_routing_differs_by_example_and_head_on_every_backend(backend):
     tensors = inputs(2, 2, 330, width=16, kv_heads=1)
     q, kv = positions(330)
     repeats = torch.tensor([[0, 0], [-1, -1], [1, 1]])
-    mask = (
-        masks.topk_blocks(*tensors[:2], 1, block_size=64) | masks.from_block_indices(repeats, 128)
-    ) & masks.causal()
+    mask = (masks.topk_blocks(*tensors[:2], 1, block_size=64) | masks.from_block_indices(repeats, 128)) & masks.causal()
     allowed = routed(*tensors[:2], 1, 64, True) | spread(layout_of(repeats, 3), (128, 128), 330, 330)
     check(tensors, mask, allowed & (kv <= q), backend=backend)
 
@@ -80,10 +76,7 @@ def test_no_output_depends_on_a_later_token():
     out = attend(*tensors)
     for first in range(1, 75):
         changed = attend(
-            *(
-                torch.cat([x[:, :, :first], 9 * y[:, :, first:]], 2)
-                for x, y in zip(tensors, others, strict=True)
-            )
+            *(torch.cat([x[:, :, :first], 9 * y[:, :, first:]], 2) for x, y in zip(tensors, others, strict=True))
         )
         assert torch.equal(changed[:, :, :first], out[:, :, :first]), first
         assert not torch.equal(changed[:, :, first], out[:, :, first])
@@ -95,9 +88,7 @@ def test_new_routes_compile_nothing_and_read_nothing_back(device):
     for step in range(3):
         tensors = inputs(2, 2, 75, width=8, seed=step)
         moved = [x.to(device) for x in tensors]
-        out = bsa.block_sparse_attention(
-            *moved, masks.topk_blocks(*moved[:2], 2, block_size=8) & masks.causal()
-        )
+        out = bsa.block_sparse_attention(*moved, masks.topk_blocks(*moved[:2], 2, block_size=8) & masks.causal())
         counts.append(compilations(device))
         allowed = routed(*tensors[:2], 2, 8, True) & (kv <= q)
         torch.testing.assert_close(out.cpu(), dense_attention(*tensors, allowed=allowed)[0])

@@ -45,8 +45,7 @@ def lowered_by_torch_tpu(monkeypatch):
 @pytest.mark.parametrize("chip", ["v5e", "v6e", "tpu7x"])
 def test_torch_tpu_lowers_forward_and_backward_to_kernels_that_compile(lowered_by_torch_tpu, chip):
     query, key, value = (
-        torch.empty(2, heads, 512, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
-        for heads in (4, 2, 2)
+        torch.empty(2, heads, 512, 128, dtype=torch.bfloat16, device="meta", requires_grad=True) for heads in (4, 2, 2)
     )
     mask = masks.causal() & masks.documents(torch.empty(2, 512, dtype=torch.int64, device="meta"))
     with _transports.override_target(Target("tpu", CHIPS[chip])):

@@ -81,12 +81,8 @@ def test_output_and_gradients(score_mod):
 
 def test_what_is_masked_may_be_undefined():
     q, kv = positions(64)
-    defined = on_dense(
-        lambda score, b, h, q, kv: undefined_where_masked(score, b, h, q, torch.minimum(q, kv))
-    )
-    check(
-        inputs(1, 1, 64, width=8), masks.causal(), kv <= q, modify=defined, score_mod=undefined_where_masked
-    )
+    defined = on_dense(lambda score, b, h, q, kv: undefined_where_masked(score, b, h, q, torch.minimum(q, kv)))
+    check(inputs(1, 1, 64, width=8), masks.causal(), kv <= q, modify=defined, score_mod=undefined_where_masked)
 
 
 def test_captured_values_are_never_stale_and_compile_nothing(device):
@@ -105,9 +101,7 @@ def test_captured_values_are_never_stale_and_compile_nothing(device):
         slopes /= 2
         out = module(*moved)
         counts.append(compilations(device))
-        torch.testing.assert_close(
-            out.cpu(), dense_attention(*tensors, allowed=valid, modify=on_dense(score_mod))[0]
-        )
+        torch.testing.assert_close(out.cpu(), dense_attention(*tensors, allowed=valid, modify=on_dense(score_mod))[0])
     assert counts[2] == counts[1]
 
 
@@ -169,9 +163,7 @@ def test_what_the_kernels_cannot_do_is_an_error(score_mod, error, message):
 @pytest.mark.xla
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_every_function_compiles_for_the_tpu(chip):
-    tensors = [
-        x.to("xla").requires_grad_() for x in inputs(BATCH, HEADS, 128, width=128, dtype=torch.bfloat16)
-    ]
+    tensors = [x.to("xla").requires_grad_() for x in inputs(BATCH, HEADS, 128, width=128, dtype=torch.bfloat16)]
 
     def score_mod(score, *places):
         return masking(functions(everything(score, *places), *places), *places)

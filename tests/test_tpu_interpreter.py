@@ -54,9 +54,7 @@ def test_every_kind_of_step_with_stacked_heads_and_a_short_last_band(capfd, requ
     mask = masks.causal().shift(100) & ~masks.sliding_window(left=0, right=200)
     allowed = (kv <= q + 100) & ~((kv >= q) & (kv <= q + 200)) | (q < 2) | (kv < 2)
     with strictly(capfd, named(request)):
-        check(
-            inputs(1, 2, 600, 600, kv_heads=1), mask | masks.global_tokens(2), allowed, backend="pallas_tpu"
-        )
+        check(inputs(1, 2, 600, 600, kv_heads=1), mask | masks.global_tokens(2), allowed, backend="pallas_tpu")
 
 
 @pytest.mark.parametrize("planned", ["on the host", "in the graph"])
@@ -65,9 +63,7 @@ def test_keys_in_chunks(capfd, request, force, planned):
     force(Tiling(RowShape(stack=1, strips=2, abreast=1), Ladder(0, (2,)), band_rows=1, chunk_tiles=2))
     q, kv = positions(300, 600)
     if planned == "on the host":
-        mask = ~masks.sliding_window(left=600, right=511) | masks.sliding_window(
-            left=30
-        ) & masks.global_tokens(200)
+        mask = ~masks.sliding_window(left=600, right=511) | masks.sliding_window(left=30) & masks.global_tokens(200)
         allowed = (kv > q + 511) | (kv <= q) & (q - kv <= 30) & (kv < 200)
     else:
         layout = torch.rand(2, 5, 10, generator=torch.manual_seed(0)) < 0.5
@@ -94,9 +90,7 @@ def test_a_lower_budget_cuts_the_keys_into_chunks(request, monkeypatch, device, 
     monkeypatch.setattr(cost, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     ids = torch.arange(512) // 200
     with _transports.override_target(Target("cpu", named(request, **budget))):
-        check(
-            inputs(q_len=512), masks.documents(ids), ids[:, None] == ids, backend="pallas_tpu", device=device
-        )
+        check(inputs(q_len=512), masks.documents(ids), ids[:, None] == ids, backend="pallas_tpu", device=device)
     assert [tiling.chunk_tiles < 4 for tiling in chosen] == [True, True]
 
 
@@ -104,9 +98,7 @@ def test_the_strict_interpreter_does_catch_a_race(capfd, request, force, monkeyp
     """With every axis marked parallel, two cores write one head's dK."""
     force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=1))
     params = pltpu.CompilerParams
-    monkeypatch.setattr(
-        pltpu, "CompilerParams", lambda **kw: params(**kw | {"dimension_semantics": ("parallel",) * 3})
-    )
+    monkeypatch.setattr(pltpu, "CompilerParams", lambda **kw: params(**kw | {"dimension_semantics": ("parallel",) * 3}))
     with (
         pytest.raises(Exception, match=r"(?i)race|d_key is off|revisited"),
         strictly(capfd, named(request), cores=2),

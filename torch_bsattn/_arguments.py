@@ -30,9 +30,7 @@ def dense_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
     if value.is_nested or value.layout != torch.strided:
-        raise TypeError(
-            f"{name} is a nested or sparse tensor; pass a dense one, and describe its structure by a mask."
-        )
+        raise TypeError(f"{name} is a nested or sparse tensor; pass a dense one, and describe its structure by a mask.")
     return value
 
 

@@ -16,9 +16,7 @@ class Attention(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(
-        static: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *operands: Tensor
-    ) -> Any:
+    def forward(static: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *operands: Tensor) -> Any:
         return _ops.forward(query, key, value, sinks, list(operands), *static)
 
     @staticmethod

@@ -30,9 +30,7 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend is {backend!r}; pass one of {['auto', *BACKENDS]}.")
 
 
-def check_numbers(
-    scale: object, softcap: object, dropout_p: object
-) -> tuple[float | None, float | None, float]:
+def check_numbers(scale: object, softcap: object, dropout_p: object) -> tuple[float | None, float | None, float]:
     cap = None if softcap is None else _number("softcap", softcap)
     if cap is not None and cap <= 0:
         raise ValueError(f"softcap is {cap}; pass a positive number, or None for no cap.")
@@ -53,13 +51,9 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
             "pass the same batch size, heads and length in both."
         )
     if key.shape[0] != batch:
-        raise ValueError(
-            f"key has batch size {key.shape[0]} but query has {batch}; expand key and value to {batch}."
-        )
+        raise ValueError(f"key has batch size {key.shape[0]} but query has {batch}; expand key and value to {batch}.")
     if key.shape[3] != width:
-        raise ValueError(
-            f"key has head width {key.shape[3]} but query has {width}; pass the same width in both."
-        )
+        raise ValueError(f"key has head width {key.shape[3]} but query has {width}; pass the same width in both.")
     if key.shape[1] != heads:
         _check_groups(heads, key.shape[1], enable_gqa)
     sizes = Sizes(batch, heads, q_len, key.shape[2])
@@ -69,19 +63,13 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
 
 def _check_input(name: str, tensor: Tensor, query: Tensor) -> None:
     if tensor.dim() != 4:
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}; pass 4 axes, [batch, heads, length, width]."
-        )
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; pass 4 axes, [batch, heads, length, width].")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16.")
     if tensor.dtype != query.dtype:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype} but query has {query.dtype}; convert them to one dtype."
-        )
+        raise TypeError(f"{name} has dtype {tensor.dtype} but query has {query.dtype}; convert them to one dtype.")
     if tensor.device != query.device:
-        raise ValueError(
-            f"{name} is on {tensor.device} but query is on {query.device}; move them to one device."
-        )
+        raise ValueError(f"{name} is on {tensor.device} but query is on {query.device}; move them to one device.")
     if not 1 <= tensor.shape[3] <= MAX_HEAD_WIDTH:
         raise ValueError(
             f"{name} has head width {tensor.shape[3]}; pass 1 to {MAX_HEAD_WIDTH}, "
@@ -97,9 +85,7 @@ def _check_groups(heads: int, kv_heads: int, enable_gqa: bool) -> None:
             f"with enable_gqa=True, pass one of {divisors}."
         )
     if not enable_gqa:
-        raise ValueError(
-            f"key has {kv_heads} heads but query has {heads}; pass enable_gqa=True to share them."
-        )
+        raise ValueError(f"key has {kv_heads} heads but query has {heads}; pass enable_gqa=True to share them.")
 
 
 def check_sinks(sinks: Tensor, query: Tensor) -> None:
@@ -107,10 +93,6 @@ def check_sinks(sinks: Tensor, query: Tensor) -> None:
     if sinks.dtype not in FLOATS:
         raise TypeError(f"sinks has dtype {sinks.dtype}; convert it to float32, bfloat16 or float16.")
     if sinks.shape != query.shape[1:2]:
-        raise ValueError(
-            f"sinks has shape {list(sinks.shape)}; pass one logit a query head, [{query.shape[1]}]."
-        )
+        raise ValueError(f"sinks has shape {list(sinks.shape)}; pass one logit a query head, [{query.shape[1]}].")
     if sinks.device != query.device:
-        raise ValueError(
-            f"sinks is on {sinks.device} but query is on {query.device}; move them to one device."
-        )
+        raise ValueError(f"sinks is on {sinks.device} but query is on {query.device}; move them to one device.")

@@ -106,6 +106,4 @@ def _autocast(name: str, tensor: Tensor) -> Tensor:
 
 def _distinct(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """torch.compile refuses to pass one tensor to an autograd Function twice."""
-    return key.view_as(key) if key is query else key, value.view_as(
-        value
-    ) if value is query or value is key else value
+    return key.view_as(key) if key is query else key, value.view_as(value) if value is query or value is key else value

@@ -39,9 +39,7 @@ class Mask:
         return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands)
 
     def __bool__(self) -> bool:
-        raise TypeError(
-            "a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`."
-        )
+        raise TypeError("a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`.")
 
     def __repr__(self) -> str:
         return f"Mask({self._label})"
@@ -130,9 +128,7 @@ class Mask:
 
     def _lowered(self, sizes: Sizes, device: torch.device) -> tuple[str, Sequence[Tensor]]:
         """The source and operands as `jax_kernels` reads them."""
-        sources, operands = lowering.lower(
-            [self._source], prepare(self._operands, sizes, device), sizes, device
-        )
+        sources, operands = lowering.lower([self._source], prepare(self._operands, sizes, device), sizes, device)
         return sources[0], operands
 
     def _inspect(self, fn: Callable[..., Any], sizes: Sizes, *details: int) -> tuple[Tensor, ...]:
@@ -147,9 +143,7 @@ class Mask:
 
 
 def _sizes(*values: int) -> Sizes:
-    sizes = Sizes(
-        *(_arguments.integer(name, value) for name, value in zip(Sizes._fields, values, strict=True))
-    )
+    sizes = Sizes(*(_arguments.integer(name, value) for name, value in zip(Sizes._fields, values, strict=True)))
     check_lengths(sizes)
     return sizes
 

@@ -54,14 +54,10 @@ def _from_block_mask(block_mask: BlockMask) -> Mask:
 
     def listed(counts: Tensor, indices: Tensor) -> Mask:
         if indices.dim() > 4:
-            raise ValueError(
-                f"the BlockMask has shape {list(block_mask.shape)}; pass [batch, heads, Lq, Lkv]."
-            )
+            raise ValueError(f"the BlockMask has shape {list(block_mask.shape)}; pass [batch, heads, Lq, Lkv].")
         used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
         sizes = _arguments.block_sizes(block_mask.BLOCK_SIZE)
-        source, operand = listed_blocks(
-            indices.masked_fill(~used, -1), "the BlockMask", sizes, block_mask.seq_lengths
-        )
+        source, operand = listed_blocks(indices.masked_fill(~used, -1), "the BlockMask", sizes, block_mask.seq_lengths)
         return Mask("", source, (operand,))
 
     mask = listed(block_mask.kv_num_blocks, block_mask.kv_indices) & masks.from_mask_mod(block_mask.mask_mod)

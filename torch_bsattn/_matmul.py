@@ -87,9 +87,7 @@ def _check_tensor(name: str, tensor: Any, axes: str) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; pass an ordinary one of shape [{axes}].")
     if tensor.dim() != len(axes.split(",")):
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}; pass [{axes}], and use torch.vmap to batch."
-        )
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; pass [{axes}], and use torch.vmap to batch.")
 
 
 def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], backend: str) -> list[Tensor]:
@@ -107,9 +105,7 @@ def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], b
         operands.append(tensor)
     a, b = operands
     if a.device != b.device:
-        raise ValueError(
-            f"{first[0]} is on {a.device} and {second[0]} on {b.device}; move them to one device."
-        )
+        raise ValueError(f"{first[0]} is on {a.device} and {second[0]} on {b.device}; move them to one device.")
     if a.dtype != b.dtype:
         raise TypeError(f"{first[0]} is {a.dtype} and {second[0]} is {b.dtype}; convert them to one dtype.")
     return operands
@@ -161,9 +157,7 @@ def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) ->
 
 
 @torch.library.custom_op("bsattn::block_sparse_matmul", mutates_args=())
-def _multiply(
-    blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str
-) -> Tensor:
+def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
     problem = kernels.Problem(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
     rows, cols = _narrow_coordinates(rows, cols, problem)
     if 0 in (len(blocks), num_rows, dense.numel()):
@@ -172,9 +166,7 @@ def _multiply(
 
 
 @torch.library.custom_op("bsattn::sampled_block_matmul", mutates_args=())
-def _sample(
-    left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str
-) -> Tensor:
+def _sample(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str) -> Tensor:
     """Blocks of `left @ right.T`."""
     problem = kernels.Problem(backend, (left.shape[0], right.shape[0]), (height, width))
     rows, cols = _narrow_coordinates(rows, cols, problem)
@@ -189,9 +181,7 @@ def _(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, 
 
 
 @_sample.register_fake
-def _(
-    left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str
-) -> Tensor:
+def _(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str) -> Tensor:
     return left.new_empty(rows.shape[0], height, width)
 
 
@@ -217,9 +207,7 @@ class _Multiply(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(
-        blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str
-    ) -> Tensor:
+    def forward(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
         return _multiply(blocks, rows, cols, dense, num_rows, backend)
 
     @staticmethod

@@ -10,9 +10,7 @@ from torch import Tensor
 
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
 
-_SHIFT_HINT = (
-    " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
-)
+_SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
 
 
 class Sizes(NamedTuple):
@@ -36,9 +34,7 @@ class Operand(NamedTuple):
     convert: Callable[[Tensor], Tensor]  # to a new tensor, of a dtype that a transport carries
     block_size: tuple[int, int] = (1, 1)
     shifted: bool = False  # its query axis then spans absolute positions, and may have any length
-    lengths: tuple[int, int] | None = (
-        None  # the queries and keys that it was made for, if its shape does not say
-    )
+    lengths: tuple[int, int] | None = None  # the queries and keys that it was made for, if its shape does not say
 
     def changed(self, tensor: Tensor, shifted: bool) -> Operand:
         return Operand(tensor, self.name, self.axes, self.convert, self.block_size, shifted, self.lengths)
@@ -66,9 +62,7 @@ def as_offsets(offsets: Tensor) -> Tensor:
 
 def as_block_numbers(indices: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge number still names no block."""
-    return (
-        indices.to(torch.int64).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
-    )
+    return indices.to(torch.int64).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
 
 
 def listed_blocks(
@@ -99,26 +93,18 @@ def prepare(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -
 def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
     tensor, name = operand.tensor, operand.name
     if tensor.device.type != "cpu" and tensor.device != device:
-        raise ValueError(
-            f"{name} is on {tensor.device} but the query is on {device}; move it there, or to the CPU."
-        )
+        raise ValueError(f"{name} is on {tensor.device} but the query is on {device}; move it there, or to the CPU.")
     if tensor.dim() != len(operand.axes):
-        raise ValueError(
-            f"{name} was reshaped to {list(tensor.shape)} after the mask was built; build it again."
-        )
+        raise ValueError(f"{name} was reshaped to {list(tensor.shape)} after the mask was built; build it again.")
     if operand.lengths is not None:
         _check_length(name, operand.lengths[1], 1, sizes.kv_len, "keys", "")
         if not operand.shifted:
             _check_length(name, operand.lengths[0], 1, sizes.q_len, "queries", _SHIFT_HINT)
     for axis, size in zip(operand.axes, tensor.shape):  # noqa: B905 - dynamo
         if axis == "batch" and size != 1 and size != sizes.batch:
-            raise ValueError(
-                f"{name} has batch size {size} but the query has {sizes.batch}; pass {sizes.batch} or 1."
-            )
+            raise ValueError(f"{name} has batch size {size} but the query has {sizes.batch}; pass {sizes.batch} or 1.")
         if axis == "heads" and size != 1 and size != sizes.heads:
-            raise ValueError(
-                f"{name} has {size} heads but the query has {sizes.heads}; pass {sizes.heads} or 1."
-            )
+            raise ValueError(f"{name} has {size} heads but the query has {sizes.heads}; pass {sizes.heads} or 1.")
         if axis in ("q?", "kv?") and size == 1:
             continue
         if axis in ("kv", "kv?", "both"):
@@ -132,6 +118,4 @@ def _check_length(name: str, size: int, block: int, length: int, side: str, hint
     if size != wanted:
         made = f"{size} {side}" if block == 1 else f"{size * block} {side} ({size} blocks of {block})"
         remedy = f"{length} {side}" if block == 1 else f"{wanted} blocks"
-        raise ValueError(
-            f"{name} covers {made} but the call has {length}; build the mask for {remedy}.{hint}"
-        )
+        raise ValueError(f"{name} covers {made} but the call has {length}; build the mask for {remedy}.{hint}")

@@ -50,9 +50,7 @@ def _lowered(
 
 
 def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return query.new_empty((*query.shape[:3], value.shape[3])), query.new_empty(
-        query.shape[:3], dtype=torch.float32
-    )
+    return query.new_empty((*query.shape[:3], value.shape[3])), query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
 def _blank_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:

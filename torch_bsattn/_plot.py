@@ -60,8 +60,6 @@ def plot(
     ax.set(xlim=(0, sizes.kv_len), ylim=(sizes.q_len, 0), xlabel="key", ylabel="query")
     ax.set_box_aspect(min(max(sizes.q_len / sizes.kv_len, 0.25), 4))
     ax.set_title(textwrap.fill(label, 60), fontsize="medium")
-    handles = [
-        patches.Patch(facecolor=colour, edgecolor="0.6", label=name) for name, colour in _LEGEND.items()
-    ]
+    handles = [patches.Patch(facecolor=colour, edgecolor="0.6", label=name) for name, colour in _LEGEND.items()]
     ax.legend(handles=handles, title=f"tiles of {tile}", loc="upper left", bbox_to_anchor=(1.02, 1))
     return ax

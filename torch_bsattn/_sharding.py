@@ -136,7 +136,5 @@ def _axis_numbers(spec: PartitionSpec, shape: Sequence[int], names: list[str]) -
     if len(set(used)) < len(used):
         raise ValueError(f"partition_spec {spec} uses a mesh axis twice; name each at most once.")
     if any(shape[axis] > 1 for axis in groups[3]):
-        raise ValueError(
-            f"partition_spec {spec} shards the head width, which every score sums over; pass {_SPEC}."
-        )
+        raise ValueError(f"partition_spec {spec} shards the head width, which every score sums over; pass {_SPEC}.")
     return groups[:3]

@@ -72,9 +72,7 @@ def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
         operands += (_Operand(keys, "documents' kv_ids", _axes(keys, "kv"), convert),)
 
     def same(word: int) -> str:
-        return (
-            f'["eq", {_token(f"0, {word}", ids, "q")}, {_token(f"{len(operands) - 1}, {word}", keys, "kv")}]'
-        )
+        return f'["eq", {_token(f"0, {word}", ids, "q")}, {_token(f"{len(operands) - 1}, {word}", keys, "kv")}]'
 
     equal = f'["and", {same(0)}, {same(1)}]' if wide else same(0)
     label = "documents(ids)" if kv_ids is None else "documents(ids, kv_ids)"
@@ -99,9 +97,7 @@ def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Ma
     sizes = _arguments.block_sizes(block_size)
     axes = ("batch", "heads", "q", "kv")[4 - layout.dim() :]
     operand = _Operand(layout, "from_blocks' layout", axes, _operands.copied, sizes)
-    return _Mask(
-        f"from_blocks(layout, {block_size})", _operands.block_lookup("0", layout.dim(), sizes), (operand,)
-    )
+    return _Mask(f"from_blocks(layout, {block_size})", _operands.block_lookup("0", layout.dim(), sizes), (operand,))
 
 
 def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
@@ -118,9 +114,7 @@ def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]
     return _Mask(f"from_block_indices(indices, {block_size})", source, (operand,))
 
 
-def topk_blocks(
-    query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size: int, causal: bool = True
-) -> _Mask:
+def topk_blocks(query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size: int, causal: bool = True) -> _Mask:
     """Each query block keeps its own key block and the `k` best others, for each example and query head.
 
     A key block's score is its mean key times the query block's mean query. With `causal`, it is times the
@@ -130,12 +124,8 @@ def topk_blocks(
     k, block_size = _arguments.integer("k", k), _arguments.integer("block_size", block_size, 1)
     indices = _routing.best_blocks(query, key, k, block_size, _arguments.flag("causal", causal))
     lengths = (query.shape[2], key.shape[2])
-    source, operand = _operands.listed_blocks(
-        indices, "topk_blocks' routing", (block_size, block_size), lengths
-    )
-    return _Mask(
-        f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,)
-    )
+    source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
+    return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,))
 
 
 def from_mask_mod(fn: _Callable[..., _torch.Tensor]) -> _Mask:
@@ -149,9 +139,7 @@ def from_mask_mod(fn: _Callable[..., _torch.Tensor]) -> _Mask:
     return _Mask(f"from_mask_mod({name})", source, operands)
 
 
-def bigbird(
-    *, block_size: int, window_blocks: int, global_blocks: int, random_blocks: int, seed: int = 0
-) -> _Mask:
+def bigbird(*, block_size: int, window_blocks: int, global_blocks: int, random_blocks: int, seed: int = 0) -> _Mask:
     """BigBird's pattern of blocks, for any length.
 
     Each query block sees the `window_blocks` centred on it (3 is itself and both neighbours), the first

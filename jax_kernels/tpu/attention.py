@@ -17,9 +17,7 @@ from jax_kernels.tpu.launch import Launch
 from jax_kernels.tpu.tiling import CELL, Workload
 
 
-def forward(
-    problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None
-) -> tuple[Array, Array]:
+def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, Array]:
     launch = _prepare(problem, query, key, value, is_backward=False)
     arrays = (_blocked(query, launch.tiling.row.q_multiple), _blocked(key, CELL), _blocked(value, CELL))
     out, lse = forward_kernel.forward(launch, *arrays, sinks)
@@ -51,9 +49,7 @@ def backward(
         _blocked(d_out, multiple),
         _statistic(d_lse, multiple, 0.0),
     )
-    return tuple(
-        _unblocked(grad, x.shape, x.dtype) for grad, x in zip(grads, (query, key, value), strict=True)
-    )
+    return tuple(_unblocked(grad, x.shape, x.dtype) for grad, x in zip(grads, (query, key, value), strict=True))
 
 
 def _kernel_dtype(array: Array) -> np.dtype[Any]:

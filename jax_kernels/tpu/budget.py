@@ -31,9 +31,7 @@ def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[
     feature_count = sum(map(features.count, problem.terms.exprs)) + len(needs.lookups)
     feature_bytes = 2 * _REGISTER * ceil_div(feature_count, 8)
     # The backward also holds dK and dV, and their float32 sums.
-    tile_bytes = feature_bytes + CELL * widths * (
-        4 * load.itemsize + 4 if load.backward else 2 * load.itemsize
-    )
+    tile_bytes = feature_bytes + CELL * widths * (4 * load.itemsize + 4 if load.backward else 2 * load.itemsize)
     spills = most_cells(chip, load) * CELL * widths * 2 * load.itemsize**2
     room = vmem_limit(chip) - spills - chip.vmem_bytes // 32
 

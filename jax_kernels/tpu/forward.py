@@ -31,8 +31,7 @@ def forward(launch: Launch, query: Array, key: Array, value: Array, sinks: Array
     if launch.is_chunked:
         inputs["out_before"] = launch.per_query(jnp.zeros(out.shape, out.dtype))
     scratch = {
-        name: launch.per_strip_scratch(height)
-        for name, height in (("row_max", 1), ("row_sum", 1), ("total", width))
+        name: launch.per_strip_scratch(height) for name, height in (("row_max", 1), ("row_sum", 1), ("total", width))
     }
     outputs = {"out": launch.per_query(out), "lse": launch.per_query(lse)}
     return launch.run(_kernel, inputs, outputs, scratch, name="bsattn_forward", sums_over_queries=False)
@@ -45,9 +44,7 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
 
 
 def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
-    lse = (
-        refs.lse_before[strip] if hasattr(refs, "lse_before") else jnp.full((1, CELL), -jnp.inf, jnp.float32)
-    )
+    lse = refs.lse_before[strip] if hasattr(refs, "lse_before") else jnp.full((1, CELL), -jnp.inf, jnp.float32)
     refs.row_max[strip], refs.row_sum[strip] = softmax.begin(lse)
     if hasattr(refs, "out_before"):
         refs.total[strip] = refs.out_before[strip].T

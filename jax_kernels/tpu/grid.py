@@ -33,9 +33,7 @@ class Grid(NamedTuple):
 
 def lay_out(schedule: Schedule, band_rows: int) -> Grid:
     xp = namespace(schedule.count)
-    start, full, count = (
-        pad_to_multiple(x, band_rows) for x in (schedule.start, schedule.full, schedule.count)
-    )
+    start, full, count = (pad_to_multiple(x, band_rows) for x in (schedule.start, schedule.full, schedule.count))
     batch, heads, chunks, _ = count.shape
     start, full, count = (x.reshape(batch, heads, -1, band_rows) for x in (start, full, count))
     live = count.any((0, 1, 3)).reshape(chunks, -1)

@@ -99,9 +99,7 @@ class Launch:
             kernel(self, SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **named))
 
         def one_chunk(before: list[Array], at: grid.Coordinates) -> tuple[list[Array], None]:
-            arrays = {key: block.array for key, block in inputs.items()} | dict(
-                zip(carried, before, strict=True)
-            )
+            arrays = {key: block.array for key, block in inputs.items()} | dict(zip(carried, before, strict=True))
             inner = "arbitrary" if sums_over_queries or self.is_chunked else "parallel"
             call = pl.pallas_call(
                 body,
@@ -128,28 +126,19 @@ class Launch:
         if self.is_chunked:
             # In whole blocks, since the strict interpreter cannot write a short last block in place.
             pairs = zip(carried, outputs.values(), strict=True)
-            first = [
-                pad_to_multiple(inputs[key].array, out.spec.block_shape[1], axis=1) for key, out in pairs
-            ]
+            first = [pad_to_multiple(inputs[key].array, out.spec.block_shape[1], axis=1) for key, out in pairs]
             results = lax.scan(one_chunk, first, coordinates)[0]
-            return [
-                result[:, : block.array.shape[1]]
-                for result, block in zip(results, outputs.values(), strict=True)
-            ]
+            return [result[:, : block.array.shape[1]] for result, block in zip(results, outputs.values(), strict=True)]
         only = grid.Coordinates(*(x[0] for x in coordinates))
         return one_chunk([], only._replace(steps=len(only.band)))[0]
 
-    def _spec(
-        self, shape: tuple[int | None, ...], index: Callable[[_Place], Any], **options: Any
-    ) -> pl.BlockSpec:
+    def _spec(self, shape: tuple[int | None, ...], index: Callable[[_Place], Any], **options: Any) -> pl.BlockSpec:
         def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, page: Any) -> Any:
             return index(_Place(key_head, key_head * self._stacks + stack, chunk[0], band[step], page[step]))
 
         return pl.BlockSpec(shape, index_map, **options)
 
-    def _per_group(
-        self, array: Array, shape: tuple[int, ...], index: Callable[[_Place], Any], **options: Any
-    ) -> Block:
+    def _per_group(self, array: Array, shape: tuple[int, ...], index: Callable[[_Place], Any], **options: Any) -> Block:
         """For [B or 1, H or 1, ...]. The kernel sees [heads of the stack or 1, *shape]."""
         per_example, per_head = (size > 1 for size in array.shape[:2])
 
@@ -157,9 +146,7 @@ class Launch:
             example = lax.div(at.key_head, self._key_heads) if per_example else 0
             return example, lax.rem(at.stack, self._key_heads * self._stacks) if per_head else 0, *index(at)
 
-        return Block(
-            array, self._spec((None, self.tiling.row.stack if per_head else 1, *shape), grouped, **options)
-        )
+        return Block(array, self._spec((None, self.tiling.row.stack if per_head else 1, *shape), grouped, **options))
 
     def _blocks_of_mask(self, tables: pair_tables.Tables, cut: features.Cut) -> Any:
         strips, tiles = self.tiling.band_strips, self.tiling.chunk_tiles
@@ -172,9 +159,7 @@ class Launch:
             yield "kv_features", self._features(cut.kv, tiles, lambda at: (at.chunk, 0, 0))
         if tables.words is not None:
             words = pad_to_multiple(pad_to_multiple(tables.words, strips, axis=2), tiles, axis=4)
-            words = words.reshape(
-                *words.shape[:2], -1, strips * words.shape[3], words.shape[4] // tiles, tiles
-            )
+            words = words.reshape(*words.shape[:2], -1, strips * words.shape[3], words.shape[4] // tiles, tiles)
             words = namespace(words).swapaxes(words, 3, 4)
             words = words.reshape(*words.shape[:4], 1, -1)  # [B, H, bands, chunks, 1, strips * words * tiles]
             yield "words", in_smem(words, (1, 1, *words.shape[4:]), lambda at: (at.band, at.chunk, 0, 0))

@@ -134,9 +134,7 @@ def multiply(
     out_shape = jax.ShapeDtypeStruct((num_rows, height, out_width), dense.dtype)
     total_shape = jax.ShapeDtypeStruct((height, out_width), jnp.float32)
 
-    tile_spec = pl.BlockSpec(
-        (None, height, depth), lambda j, s, *t: (jnp.maximum(_Steps(*t).tiles[s], 0), 0, 0)
-    )
+    tile_spec = pl.BlockSpec((None, height, depth), lambda j, s, *t: (jnp.maximum(_Steps(*t).tiles[s], 0), 0, 0))
     dense_spec = pl.BlockSpec((None, depth, slab), lambda j, s, *t: (_Steps(*t).cols[s], 0, j))
     out_spec = pl.BlockSpec((None, height, slab), lambda j, s, *t: (_Steps(*t).rows[s], 0, j))
     total_spec = pl.BlockSpec((height, slab), lambda j, s, *t: (0, j))
@@ -159,9 +157,7 @@ def multiply(
             out_shape=[out_shape, total_shape] if carried else [out_shape],
             grid_spec=layout,
             input_output_aliases={len(steps) + 2: 0} if carried else {},
-            compiler_params=pltpu.CompilerParams(
-                ("parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(chip)
-            ),
+            compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(chip)),
             interpret=target.interpret("tpu"),
             name="block_sparse_matmul",
         )(*steps, tiles, dense, *carried)
@@ -207,9 +203,7 @@ def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, 
             num_scalar_prefetch=2,
             grid=(size, pl.cdiv(depth, slab)),
             in_specs=[
-                pl.BlockSpec(
-                    (None, height, slab), lambda n, k, r, c: (jnp.minimum(r[n], num_rows - 1), 0, k)
-                ),
+                pl.BlockSpec((None, height, slab), lambda n, k, r, c: (jnp.minimum(r[n], num_rows - 1), 0, k)),
                 pl.BlockSpec((None, width, slab), lambda n, k, r, c: (c[n], 0, k)),
             ],
             out_specs=pl.BlockSpec((None, height, width), lambda n, k, r, c: (n, 0, 0)),

@@ -62,9 +62,7 @@ def build(mask: Expr, scope: Scope, q_tile: int) -> Tables:
         return Tables(Expr("pair"), None, _pack_pairs(wanted.mask, scope))
     if not wanted.lookups:
         return Tables(wanted.mask, None, None)
-    limits.check_table(
-        "its blocks in each tile", 4 * math.prod(scope.groups(*wanted.lookups)) * cells * wanted.words
-    )
+    limits.check_table("its blocks in each tile", 4 * math.prod(scope.groups(*wanted.lookups)) * cells * wanted.words)
     words: list[Array] = []
     readers = {}
     for node, spans in wanted.lookups.items():
@@ -86,11 +84,7 @@ def _spans(node: Expr, scope: Scope, q_tile: int) -> tuple[int, int]:
     def span(side: str, tile: int) -> int:
         axis = next(axis for axis, index in enumerate(node.args) if side in index.reads)
         index, size = node.args[axis], scope.tables[node.value].shape[axis]
-        spread = (
-            np.ptp(lookups.tiled(index, scope, tile), axis=-1).max()
-            if index.is_static
-            else _spread(index, tile)
-        )
+        spread = np.ptp(lookups.tiled(index, scope, tile), axis=-1).max() if index.is_static else _spread(index, tile)
         return int(min(spread + 1, size))
 
     return span("q", q_tile), span("kv", CELL)
@@ -112,18 +106,14 @@ def _spread(index: Expr, tile: int) -> float:
     return math.inf
 
 
-def _pack_blocks(
-    lookup: lookups.Lookup, scope: Scope, rows: int, columns: int
-) -> tuple[list[Array], tuple[Expr, ...]]:
+def _pack_blocks(lookup: lookups.Lookup, scope: Scope, rows: int, columns: int) -> tuple[list[Array], tuple[Expr, ...]]:
     """(words [B or 1, H or 1, strips, tiles], the number of a pair's bit in them unless there is only one)."""
     row_of, column_of = (lookups.tiled(index, scope, CELL) for index in (lookup.row, lookup.column))
     first_row, first_column = row_of.min(-1), column_of.min(-1)
     words: list[Array] = [0] * ceil_div(rows * columns, WORD)
 
     def nth(table: Array, first: Array, offset: int, axis: int) -> Array:
-        return lookups.take_along(
-            table, namespace(first).minimum(first + offset, table.shape[axis] - 1), axis
-        )
+        return lookups.take_along(table, namespace(first).minimum(first + offset, table.shape[axis] - 1), axis)
 
     for column in range(columns):
         by_tile = nth(lookup.table, first_column, column, 3)
@@ -147,8 +137,6 @@ def _pack_pairs(mask: Expr, scope: Scope) -> Array:
     def pack(pairs: Array) -> Array:
         keys = pad_to_multiple(jnp.swapaxes(pairs, 2, 3), CELL, axis=2).astype(jnp.int32)
         keys = keys.reshape(*pairs.shape[:2], -1, CELL // WORD, WORD, CELL)
-        return (keys << jnp.arange(WORD, dtype=jnp.int32).reshape(1, 1, 1, 1, WORD, 1)).sum(
-            4, dtype=jnp.int32
-        )
+        return (keys << jnp.arange(WORD, dtype=jnp.int32).reshape(1, 1, 1, 1, WORD, 1)).sum(4, dtype=jnp.int32)
 
     return jnp.moveaxis(lookups.map_row_tiles(mask, scope, CELL, pack), 0, 2)

@@ -66,9 +66,7 @@ class Step:
             return self._word_bit(slot, strip, node.value, *args)
         if node.op == "pair":
             words = self._refs.bits[0, self._strips[strip], self.tiles[slot]]
-            spread = jnp.concatenate(
-                [jnp.broadcast_to(words[w : w + 1], (WORD, CELL)) for w in range(CELL // WORD)]
-            )
+            spread = jnp.concatenate([jnp.broadcast_to(words[w : w + 1], (WORD, CELL)) for w in range(CELL // WORD)])
             return (spread >> (lax.broadcasted_iota(jnp.int32, _SHAPE, 0) & (WORD - 1))) & 1 != 0
         side = node.value.side if node.op == "feature" else node.op
         return self._of_keys(slot, node) if side == "kv" else self._of_queries(head, strip, node)
@@ -86,9 +84,7 @@ class Step:
             first = (self._refs.band * self._launch.tiling.band_strips + self._strips[strip]) * CELL
             positions = first + lax.broadcasted_iota(jnp.int32, _SHAPE, 1)
             q_len = self._launch.scope.q_len  # padding repeats the last query, for which score_mod is defined
-            return (
-                jnp.minimum(positions, q_len - 1) if q_len % self._launch.tiling.row.q_multiple else positions
-            )
+            return jnp.minimum(positions, q_len - 1) if q_len % self._launch.tiling.row.q_multiple else positions
         ref = self._refs.q_features
         words = ref[head % ref.shape[0], self._strips[strip], pl.ds(node.value.number, 1), :]
         return node.value.decode(jnp.broadcast_to(words, _SHAPE))
@@ -153,9 +149,7 @@ def repeat(count: Any, body: Callable[[Array], None]) -> None:
     lax.fori_loop(0, count, lambda i, _: body(i), None)
 
 
-def started_early(
-    items: Sequence[Any], start: Callable[..., Any], lookahead: int
-) -> Iterator[tuple[Any, Any]]:
+def started_early(items: Sequence[Any], start: Callable[..., Any], lookahead: int) -> Iterator[tuple[Any, Any]]:
     """Each item with `start(*item)`, which is called `lookahead` items ahead.
 
     The compiler keeps matrix products in program order, so the matrix units would idle during each softmax

@@ -29,9 +29,7 @@ def _replace(node: Expr, scope: Scope, unknown: Expr) -> Expr:
     if node.is_static:
         return node
     if node.op in ("and", "or"):
-        return apply(
-            node.op, *(_replace(arg, scope, TRUE if node.op == "and" else FALSE) for arg in node.args)
-        )
+        return apply(node.op, *(_replace(arg, scope, TRUE if node.op == "and" else FALSE) for arg in node.args))
     if node.op == "not":
         return apply("not", _replace(node.args[0], scope, apply("not", unknown)))
     unshifted = rewrite(node, lambda part: _without_shift(part, scope))

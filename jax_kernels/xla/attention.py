@@ -40,9 +40,7 @@ def _by_token(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def forward(
-    problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None
-) -> tuple[Array, Array]:
+def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, Array]:
     walk = Walk(problem, key.shape[1])
     terms, size = walk.terms, walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
@@ -96,9 +94,7 @@ def backward(
             dq, d_keys, d_values = state
             k, v = step.read(keys), step.read(values)
             products, d_weights = (row.by_head(matmul(a, b, (2, 2), batch=1)) for a, b in ((q, k), (do, v)))
-            weights, d_scores = softmax.gradients(
-                terms, step.leaf, products, step.allowed, d_weights, norm, delta
-            )
+            weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, norm, delta)
             weights, d_products = row.stacked(weights), row.stacked(d_scores * terms.scale)
             return (
                 dq + matmul(d_products, k, (2, 1), batch=1),

@@ -49,9 +49,7 @@ def multiply(
         at, stop = span
         total = jnp.zeros((height, dense.shape[2]), jnp.float32)
         for group in groups:
-            at, total = lax.fori_loop(
-                0, (stop - at) // group, functools.partial(add_group, group), (at, total)
-            )
+            at, total = lax.fori_loop(0, (stop - at) // group, functools.partial(add_group, group), (at, total))
         return total.astype(dense.dtype)
 
     return lax.map(one_row, (starts[:-1], starts[1:]))

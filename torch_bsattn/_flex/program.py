@@ -44,9 +44,7 @@ class Step(NamedTuple):
     kwargs: dict[str, Any]
 
     def inputs(self) -> list[str]:
-        return [
-            leaf.name for leaf in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(leaf, Ref)
-        ]
+        return [leaf.name for leaf in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(leaf, Ref)]
 
 
 class Program:
@@ -102,9 +100,7 @@ class Program:
     def layout_of_result(self, layouts: Sequence[Layout]) -> tuple[tuple[int, ...], torch.dtype | None]:
         """((how many,), None) for several tensors."""
         example = self.examples(layouts)[self.result.name]
-        return (
-            (tuple(example.shape), example.dtype) if isinstance(example, Tensor) else ((len(example),), None)
-        )
+        return (tuple(example.shape), example.dtype) if isinstance(example, Tensor) else ((len(example),), None)
 
 
 parse = functools.lru_cache(256)(Program)

@@ -70,9 +70,7 @@ class Recording:
             items = "[" + ", ".join([self.encode(item) for item in value]) + "]"
             return items if isinstance(value, list) else _tagged("tuple", items)
         if isinstance(value, slice):
-            ends = [
-                None if end is None else operator.index(end) for end in (value.start, value.stop, value.step)
-            ]
+            ends = [None if end is None else operator.index(end) for end in (value.start, value.stop, value.step)]
             return _tagged("slice", self.encode(ends))
         if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
             return f"{operator.index(value)}"
@@ -95,15 +93,7 @@ class Recording:
     def text(self, result: Any) -> str:
         encoded = self.encode(result)
         ranks = self.encode([tensor.dim() for tensor in self.captured])
-        return (
-            '{"ranks": '
-            + ranks
-            + ', "steps": ['
-            + ", ".join(list(self.steps))
-            + '], "result": '
-            + encoded
-            + "}"
-        )
+        return '{"ranks": ' + ranks + ', "steps": [' + ", ".join(list(self.steps)) + '], "result": ' + encoded + "}"
 
     def describe(self, value: Any) -> tuple[Any, ...]:
         """(shape, dtype) of a tensor; ((length,), None) of several."""
@@ -310,9 +300,7 @@ def _name_of(function: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _encode_constant(value: Any) -> str:
-    if isinstance(value, torch.device) or (
-        isinstance(value, str) and value.startswith(("cpu", "xla", "cuda"))
-    ):
+    if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith(("cpu", "xla", "cuda"))):
         return _tagged("device", "0")
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
         return _tagged("torch", json.dumps(str(value).removeprefix("torch.")))

@@ -45,9 +45,7 @@ class Replay:
         if table.form == "tokens":
             values = self._at(table.name, 0, self._sizes.q_len)
         else:
-            values = self._program.run(self._program.needed(table.name), self._captured, self._device)[
-                table.name
-            ]
+            values = self._program.run(self._program.needed(table.name), self._captured, self._device)[table.name]
             values = values if values.dim() else values.reshape(1)
         if values.dtype == torch.int64:
             return torch.stack([limb.to(torch.int32) for limb in terms.split(values)])

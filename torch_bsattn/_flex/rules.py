@@ -101,19 +101,14 @@ def _relu(input: Scalar, *, inplace: bool = False) -> Scalar:
 
 
 ELEMENTWISE: dict[str, Rule] = {
-    **{
-        op: _plain(op)
-        for op in (*terms.COMPARISONS, "mul", "floordiv", "mod", "and", "or", "xor", "shl", "shr")
-    },
+    **{op: _plain(op) for op in (*terms.COMPARISONS, "mul", "floordiv", "mod", "and", "or", "xor", "shl", "shr")},
     **{op: _unary(op) for op in ("neg", "abs", "not", "exp", "log", "tanh", "sqrt")},
     **{f"logical_{op}": _plain(op) for op in ("and", "or", "xor")},
     "logical_not": _unary("not"),
     "add": _sum("add"),
     "sub": _sum("sub"),
     "div": _divide,
-    "fmod": lambda input, other: _signed_like(
-        input, compute("mod", compute("abs", input), compute("abs", other))
-    ),
+    "fmod": lambda input, other: _signed_like(input, compute("mod", compute("abs", input), compute("abs", other))),
     "pow": _power,
     "square": lambda input: _power(input, terms.constant(2, input.dtype)),
     "minimum": _plain("min"),

@@ -77,9 +77,7 @@ def split(value: Any) -> list[Any]:
     return [*limbs, value]
 
 
-def node(
-    op: str, args: Sequence[Term], dtype: torch.dtype, low: int = 0, high: int = 0, value: Any = None
-) -> Term:
+def node(op: str, args: Sequence[Term], dtype: torch.dtype, low: int = 0, high: int = 0, value: Any = None) -> Term:
     depth = 1 + max((arg.depth for arg in args), default=0)
     if depth > _MAX_DEPTH:
         raise Unsupported(f"a chain of over {_MAX_DEPTH} operations")
@@ -122,9 +120,7 @@ def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
     if isinstance(x, Wide):
         if dtype.is_floating_point:
             low, middle, high = (cast(limb, dtype) for limb in x.limbs)
-            return compute(
-                "add", compute("mul", compute("add", compute("mul", high, LIMB), middle), LIMB), low
-            )
+            return compute("add", compute("mul", compute("add", compute("mul", high, LIMB), middle), LIMB), low)
         low, middle = (cast(limb, torch.int32) for limb in x.limbs[:2])
         return cast(compute("add", low, compute("mul", middle, LIMB)), dtype)
     if dtype.is_floating_point:

@@ -64,9 +64,7 @@ class _Indexed:
 class Translation:
     """`result` is the term. Its argument "row" is the query's place in the call, before any shift."""
 
-    def __init__(
-        self, kind: str, source: Program, layouts: Sequence[Layout], sizes: Sizes, shifts: int
-    ) -> None:
+    def __init__(self, kind: str, source: Program, layouts: Sequence[Layout], sizes: Sizes, shifts: int) -> None:
         self._program = source
         self._is_mask = kind == "mask_mod"
         self._checked: set[int] = set()
@@ -182,9 +180,7 @@ class Translation:
         given = _bind(rule, args, step.kwargs, op)
         settings = {key: given.pop(key) for key in list(given) if key in rules.SETTINGS or given[key] is None}
         if op in terms.COMPARISONS:
-            dtype = torch.result_type(
-                *(self.examples[x.name] if isinstance(x, Ref) else x for x in given.values())
-            )
+            dtype = torch.result_type(*(self.examples[x.name] if isinstance(x, Ref) else x for x in given.values()))
 
         def operand(key: str, value: Any) -> np.ndarray:
             if isinstance(value, Ref):
@@ -202,15 +198,11 @@ class Translation:
         values = example if isinstance(example, Tensor) else example[0]
         if values.dtype.is_floating_point and op in ("sum", "prod", "mean") and self._is_mask:
             raise Unsupported(op)  # its order decides the last bit
-        scalars = self._cast(
-            self._elements(given["input"]), torch.bool if op in ("any", "all") else values.dtype
-        )
+        scalars = self._cast(self._elements(given["input"]), torch.bool if op in ("any", "all") else values.dtype)
         if not scalars.size:
             raise Unsupported("an empty tensor")
         dim = given.get("dim")
-        axes = (
-            list(range(scalars.ndim)) if dim in (None, (), []) or not scalars.ndim else np.ravel(dim).tolist()
-        )
+        axes = list(range(scalars.ndim)) if dim in (None, (), []) or not scalars.ndim else np.ravel(dim).tolist()
         rows = np.moveaxis(scalars, axes, range(-len(axes), 0)).reshape(values.numel(), -1)
         reduced = [terms.cast(rules.REDUCTIONS[op](list(row)), values.dtype) for row in rows]
         result = self._exact(np.array(reduced, dtype=object).reshape(values.shape))
@@ -232,11 +224,7 @@ class Translation:
             return self._cast(_each(pool.__getitem__, np.array(numbers.tolist(), dtype=object)), like.dtype)
 
         numbers = program.call(step, numbered, _CPU)
-        return (
-            gathered(numbers, example)
-            if isinstance(example, Tensor)
-            else tuple(map(gathered, numbers, example))
-        )
+        return gathered(numbers, example) if isinstance(example, Tensor) else tuple(map(gathered, numbers, example))
 
     def _whole(self, name: str) -> _Indexed:
         shape, dtype = tuple(self.examples[name].shape), self.examples[name].dtype
@@ -247,9 +235,7 @@ class Translation:
             unrolled = self._axes_to_unroll(indices, shape, dtype)
             if not unrolled:
                 return self._take(Table("whole", name), indices, dtype)
-            return _selected(
-                lambda fixed: self._take(Table("whole", name), fixed, dtype), indices, shape, unrolled
-            )
+            return _selected(lambda fixed: self._take(Table("whole", name), fixed, dtype), indices, shape, unrolled)
 
         return _Indexed(element, shape, (None,) * len(shape))
 
@@ -259,10 +245,7 @@ class Translation:
 
     def _axes_to_unroll(self, indices: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> list[int]:
         """Short axes to choose along by selects, so that what is left is read once a token."""
-        q, kv = (
-            [axis for axis, index in enumerate(indices) if index.reads & {side, "score"}]
-            for side in ("q", "kv")
-        )
+        q, kv = ([axis for axis, index in enumerate(indices) if index.reads & {side, "score"}] for side in ("q", "kv"))
         is_layout = self._is_mask and dtype == torch.bool and len(q) == len(kv) == 1 and q != kv
         if not q or not kv or is_layout:
             return []
@@ -316,11 +299,7 @@ class Translation:
     def _is_guarded(self, reach: Reach) -> bool:
         """Whether the function compares the position with what may be the tensor's end, as in `kv < length`."""
         for step in self._program.steps.values():
-            if (
-                _operation(step) in terms.COMPARISONS
-                and len(step.args) == 2
-                and Ref(reach.position) in step.args
-            ):
+            if _operation(step) in terms.COMPARISONS and len(step.args) == 2 and Ref(reach.position) in step.args:
                 other = step.args[step.args[0] == Ref(reach.position)]
                 if isinstance(other, Ref):
                     if not self._program.reads[other.name] & {"q", "kv"}:
@@ -381,6 +360,4 @@ def _select_element(scalars: np.ndarray, indices: Sequence[Term]) -> Scalar:
     def element(fixed: Sequence[Term]) -> Scalar:
         return scalars[tuple(min(max(i.number, 0), n - 1) for i, n in zip(fixed, scalars.shape, strict=True))]
 
-    return _selected(
-        element, indices, scalars.shape, [a for a, index in enumerate(indices) if index.number is None]
-    )
+    return _selected(element, indices, scalars.shape, [a for a, index in enumerate(indices) if index.number is None])

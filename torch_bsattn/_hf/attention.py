@@ -120,9 +120,7 @@ class Implementation:
             mask = intersect(mask, pattern.at(*within))
         return mask, tokens.padded
 
-    def _locate(
-        self, query: Tensor, key: Tensor, valid: Tensor | None, cache_position: Tensor | None
-    ) -> Tokens:
+    def _locate(self, query: Tensor, key: Tensor, valid: Tensor | None, cache_position: Tensor | None) -> Tokens:
         """For a model that does not describe its mask. Unless it says otherwise, the queries come last."""
         q_len, kv_len = query.shape[2], key.shape[2]
         offsets: tuple[int | Tensor, int | Tensor] = (kv_len - q_len, 0)
@@ -153,9 +151,7 @@ def _own_scale(module: torch.nn.Module, query: Tensor) -> float:
 def _is_cross_attention(module: torch.nn.Module) -> bool:
     """transformers has no one way to say so."""
     in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
-    return bool(
-        getattr(module, "is_cross_attention", False) or in_decoder or "Cross" in type(module).__name__
-    )
+    return bool(getattr(module, "is_cross_attention", False) or in_decoder or "Cross" in type(module).__name__)
 
 
 def _holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
@@ -213,9 +209,7 @@ def _sequence_starts(arguments: dict[str, Any], query: Tensor, key: Tensor, is_c
         return None
     of_queries = of_keys if of_queries is None else of_queries
     of_keys = of_queries if of_keys is None else of_keys
-    if not all(
-        [isinstance(x, Tensor) and x.dim() == 1 and not x.is_floating_point() for x in (of_queries, of_keys)]
-    ):  # noqa: C419
+    if not all([isinstance(x, Tensor) and x.dim() == 1 and not x.is_floating_point() for x in (of_queries, of_keys)]):  # noqa: C419
         raise TypeError("cu_seq_lens_q and cu_seq_lens_k must be 1-D integer tensors, such as [0, 3, 8].")
     batch, _, length, _ = query.shape
     readable = of_queries.is_cpu and of_keys.is_cpu and not torch.compiler.is_compiling()

@@ -84,9 +84,7 @@ def build(
     if q_length == kv_length and isinstance(q_offset, Tensor):  # the keys have no room for a past
         q_offset = kv_offset
     if attention_mask is not None and attention_mask.dim() != 2:
-        raise ValueError(
-            f"attention_mask has shape {list(attention_mask.shape)}; pass [batch, length] or a 4-D mask."
-        )
+        raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}; pass [batch, length] or a 4-D mask.")
     device = torch.device(device)
     tokens = locate((q_length, kv_length), (q_offset, kv_offset), attention_mask, device, is_bucketed(device))
     mask = _translate(mask_function, tokens, tokens.q, tokens.kv)
@@ -142,9 +140,7 @@ def _translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: T
             return masks.documents(*tokens.pad(tokens.read(ids, q), tokens.read(ids, kv)))
         case "blockwise_overlay", {"block_sequence_ids": ids}:  # a negative id is in no block
             of_queries, of_keys = tokens.read(ids, q), tokens.read(ids, kv)
-            return masks.documents(
-                *tokens.pad(of_queries.clamp(min=-1), torch.where(of_keys < 0, -2, of_keys))
-            )
+            return masks.documents(*tokens.pad(of_queries.clamp(min=-1), torch.where(of_keys < 0, -2, of_keys)))
         case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
             # Positions rise by one within a document, so `relative` still holds there.
             return _translate(inner, tokens, tokens.read(positions, q), tokens.read(positions, kv))

@@ -17,9 +17,7 @@ _TOKEN_AXES = {"q": 0, "q?": 0, "kv": 1, "kv?": 1, "both": 1}  # which block siz
 class Pattern:
     def __init__(self, mask: Mask) -> None:
         if '"shift"' in mask._source:
-            raise ValueError(
-                "the mask is shifted, but the model says where its queries lie; leave out .shift()."
-            )
+            raise ValueError("the mask is shifted, but the model says where its queries lie; leave out .shift().")
         self._label = mask._label
         self._source = json.dumps(_at_positions(["from", len(_SIDES), json.loads(mask._source)], 0))
         self._operands = tuple(map(_of_any_length, mask._operands))

@@ -41,9 +41,7 @@ class Tokens(NamedTuple):
         """A mask that depends only on `q - kv`, as this call sees it."""
         return mask if self.whole_rows else mask.shift(self.q[:, 0] - self.kv[:, 0])
 
-    def pad(
-        self, of_queries: Tensor, of_keys: Tensor, fill: tuple[int, int] = (0, 0)
-    ) -> tuple[Tensor, Tensor]:
+    def pad(self, of_queries: Tensor, of_keys: Tensor, fill: tuple[int, int] = (0, 0)) -> tuple[Tensor, Tensor]:
         """Per-token integers as int32, at the kernels' lengths."""
         return (
             F.pad(of_queries.int(), (0, self.padded[0] - of_queries.shape[1]), value=fill[0]),
@@ -99,9 +97,7 @@ def locate(
     )
 
 
-def document_starts(
-    tokens: Tokens, position_ids: Tensor | None, starts: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def document_starts(tokens: Tokens, position_ids: Tensor | None, starts: Tensor | None) -> tuple[Tensor, Tensor]:
     """For the queries and the keys, the rank of their document's first token, which also serves as its id.
 
     A document opens where `position_ids` falls or is 0, and where `starts`, a bool [B, Lq], says so.

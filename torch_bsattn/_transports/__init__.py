@@ -77,9 +77,7 @@ def check_device(device: torch.device) -> None:
 
 
 def _no_transport(device_type: str) -> ValueError:
-    return ValueError(
-        f"tensors on {device_type} are not supported; move them to one of {', '.join(_TRANSPORTS)}."
-    )
+    return ValueError(f"tensors on {device_type} are not supported; move them to one of {', '.join(_TRANSPORTS)}.")
 
 
 @functools.cache

@@ -53,9 +53,7 @@ def to_jax(tensor: torch.Tensor, device: Any) -> Any:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _compile(
-    fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any, index: int
-) -> Any:
+def _compile(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any, index: int) -> Any:
     torch.cuda.synchronize(index)  # compiling writes to JAX's free memory without waiting for any input
     return dlpack.compile_for(fn, static, target, signature, device)
 

@@ -29,9 +29,7 @@ def tensors_among(objects: Iterable[Any], *device_types: str) -> list[torch.Tens
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             continue
         with torch._C.DisableTorchFunction():
-            if tensor.device.type not in device_types or torch._C._functorch.is_functorch_wrapped_tensor(
-                tensor
-            ):
+            if tensor.device.type not in device_types or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
                 continue
             tensor._fix_weakref()  # C++ may own this object alone, and must now share it
             tensors[id(tensor)] = tensor

@@ -101,8 +101,7 @@ def devices(chip: str, topology: str | None = None) -> tuple[Any, ...]:
             if "INVALID_ARGUMENT" not in str(error):
                 raise
             raise ValueError(
-                f"this libtpu has no slice {name} ({error}); choose another chip, or a topology made of "
-                "2x2 hosts."
+                f"this libtpu has no slice {name} ({error}); choose another chip, or a topology made of 2x2 hosts."
             ) from None
 
 

@@ -36,9 +36,7 @@ def abstract_arrays(signature: Signature, sharding: Any = None) -> list[jax.Shap
         if dtype not in JAX_DTYPES:  # JAX would narrow a 64-bit type without a word
             supported = ", ".join(str(dtype).removeprefix("torch.") for dtype in JAX_DTYPES)
             raise TypeError(f"a {dtype} tensor cannot be handed to JAX; convert it to one of {supported}.")
-    return [
-        jax.ShapeDtypeStruct(tuple(shape), JAX_DTYPES[dtype], sharding=sharding) for shape, dtype in signature
-    ]
+    return [jax.ShapeDtypeStruct(tuple(shape), JAX_DTYPES[dtype], sharding=sharding) for shape, dtype in signature]
 
 
 def bind(fn: JaxFunction, static: Hashable, target: Target) -> Callable[..., tuple[jax.Array, ...]]:

@@ -25,9 +25,7 @@ from torch_bsattn._transports.signature import (
 
 # An operator takes only tensors and plain values, and stays registered for good. So there is one, and it
 # is told by number which function to trace.
-_functions: weakref.WeakValueDictionary[int, Callable[..., Sequence[jax.Array]]] = (
-    weakref.WeakValueDictionary()
-)
+_functions: weakref.WeakValueDictionary[int, Callable[..., Sequence[jax.Array]]] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 

@@ -48,8 +48,7 @@ def runtime_target() -> Target:
         return Target("cpu")
     if device_type != "TPU":
         raise ValueError(
-            f"torch_xla is running on {device_type}, for which there are no kernels; "
-            "set PJRT_DEVICE to TPU or CPU."
+            f"torch_xla is running on {device_type}, for which there are no kernels; set PJRT_DEVICE to TPU or CPU."
         )
     return Target("tpu", libtpu.attached_chip())
 

@@ -73,11 +73,7 @@ def xla_tensors() -> list[torch.Tensor]:
     """Every xla tensor that Python can reach."""
     # A custom op is handed the tensor inside functionalization's wrapper, which is not the user's.
     wrapped = torch._is_functional_tensor(torch.empty(0, device="xla"))
-    return [
-        t
-        for t in tensors_among(live_objects(torch.Tensor), "xla")
-        if torch._is_functional_tensor(t) == wrapped
-    ]
+    return [t for t in tensors_among(live_objects(torch.Tensor), "xla") if torch._is_functional_tensor(t) == wrapped]
 
 
 def _describe(tensor: torch.Tensor) -> str:
@@ -125,9 +121,7 @@ def _stand_ins(tensors: Sequence[torch.Tensor]) -> Iterator[list[_Input]]:
 
 
 def _marked(value: torch.Tensor, index: int, *, sharded: bool) -> torch.Tensor:
-    identity = xla_builder.create_computation(
-        f"{_MARK}{index}", lambda x: x, xla_builder.tensor_shape([value])
-    )
+    identity = xla_builder.create_computation(f"{_MARK}{index}", lambda x: x, xla_builder.tensor_shape([value]))
     (stand_in,) = _XLAC._xla_user_computation("xla::bsattn_input", [value], identity)
     if sharded:
         _XLAC._xla_mark_sharding(stand_in, _XLAC._get_xla_op_sharding(value))
@@ -252,9 +246,7 @@ def _marks_to_arguments(proto: bytes, shardings: Sequence[str], donated: Sequenc
             if match := re.match(rf"{_MARK}(\d+)", callee):
                 index = int(match[1])
                 op.result.replace_all_uses_with(block.add_argument(op.result.type, ir.Location.unknown()))
-                named: dict[str, Any] = {
-                    "mhlo.sharding": ir.StringAttr.get(shardings[index] or "{replicated}")
-                }
+                named: dict[str, Any] = {"mhlo.sharding": ir.StringAttr.get(shardings[index] or "{replicated}")}
                 if donated[index]:
                     named["jax.buffer_donor"] = ir.BoolAttr.get(True)
                 attributes.append(ir.DictAttr.get(named))
