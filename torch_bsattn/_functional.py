@@ -84,9 +84,12 @@ def block_sparse_attention(
         backend,
         placement,
     )
-    out, lse = _transports.apply(
-        Attention, query.device, static, query, *_distinct(query, key, value), sinks, *operands
-    )
+    arguments = (static, query, *_distinct(query, key, value), sinks, *operands)
+    if torch.compiler.is_dynamo_compiling() and not _needs_gradient(query, key, value, sinks):
+        # Dynamo would inline the forward itself, and miscount its *operands into passing it a ctx.
+        out, lse = Attention.forward(*arguments)
+    else:
+        out, lse = _transports.apply(Attention, query.device, *arguments)
     return (out, lse) if return_lse else out
 
 
@@ -94,6 +97,10 @@ def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
     if first is None:
         return second
     return first if second is None else first & second
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _autocast(name: str, tensor: Tensor) -> Tensor:
