@@ -5,6 +5,7 @@ The verdicts are safe, not sharp: a tile called partial may turn out empty or fu
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax_kernels.intervals import Interval
 from jax_kernels.predicate import Array, Expr, namespace
 from jax_kernels.scope import Scope, ceil_div, pad_to_multiple
 
-_SIGNATURE_WORDS = 6
+_SIGNATURE_SHIFTS = np.arange(27, 0, -5, dtype=np.int32).reshape(-1, 1, 1, 1, 1)  # 5 bits of a hash for each word
 
 
 class Classifier:
@@ -98,20 +99,16 @@ class Classifier:
 
     def _may_share_a_label(self, node: Expr, rows: Any) -> Array:
         """Bloom filters of each tile's labels. Ranges alone keep most tiles of unsorted document ids."""
-        words = []
+        sides = []
         for arg in node.args:
             labels = self._tiled(arg)
             if labels.dtype != np.int32:
                 return np.True_
             mixed = labels * np.int32(-1640531535)
             mixed = (mixed ^ (mixed >> 15)) * np.int32(-2048144777)
-            bits = [1 << ((mixed >> (27 - 5 * word)) & 31) for word in range(_SIGNATURE_WORDS)]
-            filters = [_oriented(lax.reduce(bit, np.int32(0), lax.bitwise_or, (3,)), arg.side) for bit in bits]
-            words.append([word[:, :, rows] if arg.side == "q" else word for word in filters])
-        shared: Array = np.True_
-        for left, right in zip(*words, strict=True):
-            shared = shared & (left & right != 0)
-        return shared
+            words = lax.reduce(1 << ((mixed[None] >> _SIGNATURE_SHIFTS) & 31), np.int32(0), lax.bitwise_or, (4,))
+            sides.append(words[:, :, :, rows, None] if arg.side == "q" else words[:, :, :, None, :])
+        return functools.reduce(jnp.logical_and, (left & right != 0 for left, right in zip(*sides, strict=True)))
 
 
 def _oriented(per_tile: Array, side: str) -> Array:

@@ -6,6 +6,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_kernels import limits
 from jax_kernels.predicate import Array
@@ -14,7 +15,17 @@ from jax_kernels.predicate import Array
 def listed(indices: Array, kv_blocks: int) -> Array:
     """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
     limits.check_table("a layout of blocks", math.prod(indices.shape[:-1]) * kv_blocks)
-    return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
+
+    def compared(indices: Array) -> Array:
+        return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
+
+    def scattered(indices: Array) -> Array:
+        layout = jnp.zeros((*indices.shape[:-1], kv_blocks), bool)
+        rows = jnp.indices(indices.shape, jnp.int32, sparse=True)[:-1]
+        return layout.at[(*rows, indices)].set(True, mode="drop", wrap_negative_indices=False)
+
+    # A TPU scatters one element at a time. A CPU would store the comparisons, cubic in a BlockMask's blocks.
+    return lax.platform_dependent(indices, tpu=compared, default=scattered)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -16,9 +16,9 @@ from jax_kernels.scope import Scope, ceil_div, pad_to_multiple
 
 @dataclass(frozen=True)
 class Lookup:
-    """`table[b, h, row(q), column(kv)]`: a boolean take with one axis for each side."""
+    """`table[b, h, row(q), column(kv)]`: a take with one axis for each side."""
 
-    table: Array  # bool [B or 1, H or 1, rows, columns]
+    table: Array  # [B or 1, H or 1, rows, columns]
     row: Expr  # in range
     column: Expr
 
@@ -27,15 +27,20 @@ def _token_axes(node: Expr) -> list[list[int]]:
     return [[axis for axis, index in enumerate(node.args) if side in index.reads] for side in ("q", "kv")]
 
 
-def is_lookup(node: Expr, scope: Scope) -> bool:
-    if not (node.is_take and node.is_pairwise) or scope.tables[node.value].dtype != np.bool_:
+def _has_an_axis_a_side(node: Expr) -> bool:
+    if not (node.is_take and node.is_pairwise):
         return False
     rows, columns = _token_axes(node)
     return len(rows) == len(columns) == 1 and rows != columns
 
 
+def is_lookup(node: Expr, scope: Scope) -> bool:
+    """Whether it is a `Lookup` of booleans, which can be summed up by tiles."""
+    return _has_an_axis_a_side(node) and scope.tables[node.value].dtype == np.bool_
+
+
 def is_irregular(expr: Expr, scope: Scope) -> bool:
-    """Whether it holds a pairwise take that is no `Lookup`, which only evaluating each pair can resolve."""
+    """Whether it holds a pairwise take that is no boolean `Lookup`, which only evaluating each pair can resolve."""
     return any(node.is_take and node.is_pairwise and not is_lookup(node, scope) for node in expr.walk())
 
 
@@ -73,8 +78,10 @@ def take_along(table: Array, indices: Array, axis: int) -> Array:
     """Whole rows (axis 2) or columns (axis 3) of [B, H, R, C], at `indices` [B or 1, H or 1, n]."""
     xp = namespace(table, indices)
     if indices.shape[:2] == (1, 1):
-        if xp is not namespace(indices) and np.array_equal(indices[0, 0], np.arange(table.shape[axis])):
-            return table
+        if xp is not namespace(indices):
+            count, repeats = indices.shape[2], max(1, np.count_nonzero(indices == 0))
+            if np.array_equal(indices[0, 0], np.arange(count) // repeats):
+                return lax.slice_in_dim(jnp.repeat(table, repeats, axis), 0, count, axis=axis)
         return xp.take(table, indices[0, 0], axis=axis, mode="clip")
     groups = np.broadcast_shapes(table.shape[:2], indices.shape[:2])
     table = xp.broadcast_to(xp.moveaxis(table, axis, 2), (*groups, table.shape[axis], table.shape[5 - axis]))
@@ -103,7 +110,7 @@ def map_row_tiles(expr: Expr, scope: Scope, q_tile: int, summarise: Callable[[Ar
     Per-token values are worked out once and lookups read whole rows, which spares a TPU most element gathers.
     """
     inner = [node for node in expr.walk() if node.is_pairwise]
-    lookups = {node: as_lookup(node, scope) for node in inner if is_lookup(node, scope)}
+    lookups = {node: as_lookup(node, scope) for node in inner if _has_an_axis_a_side(node)}
     tokens = [arg for node in inner if node not in lookups for arg in node.args if not arg.is_pairwise]
     tokens += [lookup.row for lookup in lookups.values()]
     values = {node: scope.per_token(node, jnp) for node in tokens if node.reads}

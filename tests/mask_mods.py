@@ -1,11 +1,14 @@
 """Mask functions as people write them for FlexAttention, for 2 examples, 2 heads and 288 tokens."""
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.nn.attention.flex_attention import and_masks, create_mask, or_masks
 
 from jax_kernels import inspection, planner
+from jax_kernels.classifier import Classifier
 from jax_kernels.target import Target
+from torch_bsattn._operands import Sizes
 from torch_bsattn._transports import dlpack
 
 BATCH, HEADS, LENGTH = 2, 2, 288
@@ -20,6 +23,25 @@ def plan_of(mask, sizes, tile=512):
     source, operands = mask._lowered(sizes, torch.device("cpu"))
     expr, scope = inspection.View(source, *sizes).read([jnp.asarray(x.numpy()) for x in operands])
     return planner.plan(expr, scope, Target("cpu"), tile, tile)
+
+
+def assert_tiles_are_safe(mask, expected, tile):
+    """No tile with a pair is dropped, and none with a gap called full. Returns the share of empty ones found.
+
+    Its tables are constants here, so that the host does most of it with no compile.
+    """
+    source, operands = mask._lowered(Sizes(*expected.shape), torch.device("cpu"))
+    expr, scope = inspection.View(source, *expected.shape).read([x.numpy() for x in operands])
+    some, full = (torch.tensor(np.array(kind)) for kind in Classifier(expr, scope, tile, tile).classify())
+    tiles = expected.unfold(2, tile, tile).unfold(3, tile, tile).flatten(4)
+    assert (some >= tiles.any(4)).all()
+    assert (full <= tiles.all(4)).all()
+    return (~some).float().mean() / (~tiles.any(4)).float().mean()
+
+
+def one_a_head(mask_mods):
+    """Many masks in one, since it is the compile that takes the time."""
+    return or_masks(*(and_masks(lambda b, h, q, kv, head=head: h == head, fn) for head, fn in enumerate(mask_mods)))
 
 
 def compilations(device):
@@ -124,15 +146,15 @@ def timestamps(device="cpu"):
     return lambda b, h, q, kv: (time[b, q] - time[b, kv]).abs() < 30 * 10**9
 
 
-def sorted_buckets(device="cpu"):
+def clusters(device="cpu"):
     """An operation that the kernels lack, on one side at a time."""
-    edges = torch.tensor([20, 100, 101, 250]).to(device)
-    return and_masks(lambda b, h, q, kv: torch.bucketize(q, edges) == torch.bucketize(kv, edges), causal)
+    centres = torch.tensor([20, 101, 102, 251]).to(device)
+    return and_masks(lambda b, h, q, kv: (centres - q).abs().argmin() == (centres - kv).abs().argmin(), causal)
 
 
-def stripes(device="cpu"):
-    """An operation that the kernels lack, on each pair."""
-    return lambda b, h, q, kv: (q - kv < 100) & (torch.gcd(q + h, kv) == 1)
+def hashed(device="cpu"):
+    """Arithmetic that the kernels lack, on each pair."""
+    return lambda b, h, q, kv: (q - kv < 100) & (((q + h) * kv * 2654435761 >> 20) % 3 == 0)
 
 
 PUBLISHED = [
@@ -144,4 +166,5 @@ PUBLISHED = [
     shared_prefix,
     speculative_tree,
 ]
-ALL = [*PUBLISHED, tree_table, timestamps, sorted_buckets, stripes]
+PACKED = [tree_table, hashed]
+ALL = [*PUBLISHED, timestamps, clusters, *PACKED]

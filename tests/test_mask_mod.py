@@ -1,8 +1,6 @@
 """`masks.from_mask_mod` against PyTorch's own `create_mask`."""
 
 import copy
-import functools
-import operator
 import pickle
 import random
 
@@ -12,14 +10,18 @@ import torch
 from torch.nn.attention.flex_attention import noop_mask
 
 import torch_bsattn as bsa
+from benchmarks.tpu_ours import training_step
+from jax_kernels.inspection import View
 from tests import mask_mods
-from tests.mask_mods import BATCH, HEADS, LENGTH, SIZES, compilations, dense, plan_of
+from tests.mask_mods import BATCH, HEADS, LENGTH, SIZES, assert_tiles_are_safe, compilations, dense, one_a_head, plan_of
 from tests.reference import BACKENDS, check, dense_attention, inputs, positions
+from tests.tpu_compile import compile_for
 from torch_bsattn import _transports, masks
 from torch_bsattn._flex import replay
 from torch_bsattn._operands import Sizes
 
 SMALL = (2, 3, 40, 40)
+SEEDS = 12
 
 
 def name_of(build):
@@ -27,7 +29,9 @@ def name_of(build):
 
 
 def assert_same(mask_mod, sizes=SMALL):
-    assert torch.equal(masks.from_mask_mod(mask_mod).to_dense(*sizes), dense(mask_mod, sizes))
+    mask, expected = masks.from_mask_mod(mask_mod), dense(mask_mod, sizes)
+    assert torch.equal(mask.to_dense(*sizes), expected)
+    return assert_tiles_are_safe(mask, expected, 4)
 
 
 def shifted(mask_mod, offsets):
@@ -35,10 +39,8 @@ def shifted(mask_mod, offsets):
 
 
 @pytest.mark.parametrize("build", mask_mods.ALL, ids=name_of)
-def test_mask_is_create_masks_and_no_tile_is_lost(build):
-    mask, expected = masks.from_mask_mod(build()), dense(build())
-    assert torch.equal(mask.to_dense(*SIZES), expected)
-    assert mask.density(*SIZES) == expected.sum().item() / expected.numel()
+def test_mask_is_create_masks_and_its_empty_tiles_are_skipped(build):
+    assert assert_same(build(), SIZES) > 0.8
 
 
 def _tensors():
@@ -156,7 +158,7 @@ def random_mask_mod(seed):
     return mask_mod
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_expression_is_create_masks(seed):
     assert_same(random_mask_mod(seed))
 
@@ -169,12 +171,26 @@ def test_an_index_may_mix_numbers_slices_and_positions():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("build", [mask_mods.prefix_lm, mask_mods.stripes], ids=name_of)
-def test_attention_on_every_backend(build, backend):
-    """With a built-in mask, a short axis, and either int64 limbs or bit-packed pairs."""
-    mask = masks.from_mask_mod(build()) & ~masks.from_mask_mod(mask_mods.neighbourhood_3d()) & masks.causal()
-    allowed = dense(build()) & ~dense(mask_mods.neighbourhood_3d()) & dense(mask_mods.causal)
-    check(inputs(BATCH, HEADS, LENGTH, width=16), mask, allowed, backend=backend)
+def test_attention_under_every_published_mask(backend):
+    mask_mod, heads = one_a_head([build() for build in mask_mods.PUBLISHED]), len(mask_mods.PUBLISHED)
+    allowed = dense(mask_mod, (BATCH, heads, LENGTH, LENGTH))[:, :, 168:]
+    check(
+        inputs(BATCH, heads, 120, LENGTH, width=8), masks.from_mask_mod(mask_mod).shift(168), allowed, backend=backend
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_under_packed_pairs_and_a_built_in_mask(backend):
+    q, kv = positions(200, 600)
+    mask = ~masks.from_mask_mod(mask_mods.hashed()) & masks.sliding_window(left=50, right=150)
+    allowed = ~dense(mask_mods.hashed(), (1, HEADS, 200, 600)) & (q - kv <= 50) & (kv - q <= 150)
+    check(inputs(1, HEADS, 200, 600, width=8), mask, allowed, backend=backend)
+    assert mask.density(1, HEADS, 200, 600) == allowed.sum().item() / allowed.numel()
+
+
+def test_attention_under_random_expressions():
+    mask_mod = one_a_head([random_mask_mod(seed) for seed in range(4)])
+    check(inputs(2, 4, 40, width=8), masks.from_mask_mod(mask_mod), dense(mask_mod, (2, 4, 40, 40)))
 
 
 def test_a_window_of_positions_has_the_built_in_plan_at_a_million_tokens():
@@ -232,12 +248,17 @@ def test_pairs_are_packed_in_chunks_and_under_a_budget(monkeypatch):
     monkeypatch.setitem(replay._CHUNK, "cpu", 1000)
     assert_same(FORMS["wide product"])
     with pytest.raises(ValueError, match=r"2\.00 GiB for a bit for each pair.*mask_mod.*limit of 1 GiB"):
-        masks.from_mask_mod(mask_mods.stripes()).density(1, 1, 2**17, 2**17)
+        masks.from_mask_mod(mask_mods.hashed()).density(1, 1, 2**17, 2**17)
 
 
 def segments(ids, limit):
-    """Has a step on captured tensors alone, one for torch to do per token, and a captured scalar."""
-    return lambda b, h, q, kv: (ids.cumsum(0)[q] == ids.cumsum(0)[kv]) & (torch.sin(kv + limit) < 0.5)
+    """Has a captured scalar, and steps for torch to do: on captured tensors alone, per token and per pair."""
+
+    def mask_mod(b, h, q, kv):
+        same = ids.cumsum(0)[q] == ids.cumsum(0)[kv]
+        return same & (torch.sin(kv + limit) < 0.5) | (torch.cos(q - kv + ids[q]) > 0.9)
+
+    return mask_mod
 
 
 def test_new_values_give_the_new_mask_and_compile_nothing(device):
@@ -340,21 +361,23 @@ def test_a_captured_tensor_that_is_too_short_is_an_error(sizes, message):
 
 
 @pytest.mark.libtpu
-@pytest.mark.xla
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_every_mask_compiles_for_the_tpu(chip):
-    """One kernel holds them all, since each compile takes seconds. The packed ones need another."""
-    spelled = [build("xla") for build in (*mask_mods.PUBLISHED, mask_mods.timestamps, mask_mods.sorted_buckets)]
-    packed = [mask_mods.stripes(), mask_mods.tree_table("xla")]
-    query, key, value = (
-        x.to("xla").requires_grad_() for x in inputs(BATCH, HEADS, LENGTH, width=128, dtype=torch.bfloat16)
-    )
+    """Packed pairs get a kernel of their own, or they would take the other masks out of theirs."""
 
-    def step():
-        unions = [functools.reduce(operator.or_, map(masks.from_mask_mod, mods)) for mods in (spelled, packed)]
-        loss = sum(bsa.block_sparse_attention(query, key, value, mask).sum() for mask in unions)
-        return torch.autograd.grad(loss, (query, key, value))
+    def is_packed(mask_mod, length):
+        lowered = masks.from_mask_mod(mask_mod)._lowered(Sizes(BATCH, 1, length, length), torch.device("cpu"))
+        expr, _ = View(lowered[0], BATCH, 1, length, length).read([x.numpy() for x in lowered[1]])
+        return any(node.is_take and node.is_pairwise for node in expr.walk())
 
-    report = bsa.check_tpu(step, chip=chip)
-    assert len(report.kernels) >= 4
-    assert report.host_transfers == 0
+    named, randoms = [build() for build in mask_mods.ALL], [random_mask_mod(seed) for seed in range(SEEDS)]
+    assert [is_packed(fn, LENGTH) for fn in named] == [build in mask_mods.PACKED for build in mask_mods.ALL]
+    wrapped = [lambda b, h, q, kv, fn=fn: fn(b, h, q % 40, kv % 40) for fn in randoms]  # their tensors' length
+    steps = []
+    for packed in (False, True):
+        group = [fn for fn in named + wrapped if is_packed(fn, LENGTH) == packed]
+        mask = masks.from_mask_mod(one_a_head(group))
+        steps.append(training_step(chip, (BATCH, len(group), 128, 128), (BATCH, len(group), 128, 128), mask))
+    fns, arguments = zip(*steps, strict=True)
+    compiled = compile_for(chip, lambda *each: [fn(*args) for fn, args in zip(fns, each, strict=True)], *arguments)
+    assert compiled.as_text().count('"tpu_custom_call"') == 4

@@ -106,7 +106,7 @@ def test_bigbird_has_its_three_parts_and_never_changes():
     drawn = layout()
     assert (drawn & ~fixed).sum(1).tolist() == [0, 0] + [4] * 30
     assert not torch.equal(drawn, layout(seed=2))
-    assert hashlib.sha256(bytes(drawn.flatten().tolist())).hexdigest()[:16] == "PIN"
+    assert hashlib.sha256(bytes(drawn.flatten().tolist())).hexdigest()[:16] == "d9dbde2820e5f2be"
 
 
 def test_a_mask_reads_its_tensors_when_it_is_used_and_survives_pickle():
