@@ -10,6 +10,7 @@ from jax_kernels.target import Target
 # name: (package, the platform that it is tuned for)
 BACKENDS = {
     "pallas_tpu": ("jax_kernels.tpu", "tpu"),
+    "pallas_gpu": ("jax_kernels.gpu", "cuda"),
     "xla": ("jax_kernels.xla", "cpu"),
 }
 

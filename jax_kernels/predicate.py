@@ -142,12 +142,17 @@ def _truncated(left: Array, right: Array) -> tuple[Array, Array, Array, Array]:
     return left, right, rest, (rest != 0) & ((rest < 0) ^ (right < 0))
 
 
+def _nearest(x: Array) -> Array:
+    below = jnp.floor(x)  # Triton lowers no `round`
+    return jnp.where(x - below > 0.5, below + 1, below)
+
+
 # jnp's own floor_divide and remainder go through `sign`, which not every Mosaic lowers.
 def _floor_divide(xp: Any, left: Array, right: Array) -> Array:
     if xp is np:
         return np.floor_divide(left, right)
     left, right, rest, differs = _truncated(left, right)
-    whole = lax.div(left, right) if left.dtype == np.int32 else jnp.round((left - rest) / right)
+    whole = lax.div(left, right) if left.dtype == np.int32 else _nearest((left - rest) / right)
     return jnp.where(differs, whole - 1, whole)
 
 

@@ -1,0 +1,38 @@
+"""A mask's pairwise table reads, as a GPU does them: one load for each pair, from the flattened table."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from jax_kernels.predicate import Expr, apply, rewrite
+from jax_kernels.scope import Scope
+
+_MOST_ELEMENTS = 1 << 31
+
+
+def flatten(mask: Expr, scope: Scope) -> Expr:
+    """Gives each pairwise take one index, which is in range. Each token's share of it becomes one feature."""
+
+    def flat_take(node: Expr) -> Expr | None:
+        if not (node.is_take and node.is_pairwise):
+            return None
+        shape = scope.tables[node.value].shape
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise ValueError(
+                f"this mask reads a table of shape {list(shape)} for each pair, and the pallas_gpu backend takes "
+                "up to 2**31 elements in one; use larger blocks, share the mask between heads or examples, or "
+                "pass fewer examples or tokens in one call."
+            )
+        shares: dict[str, list[Expr]] = {}
+        for axis, index in enumerate(node.args):
+            clamped = apply("min", apply("max", rewrite(index, flat_take), 0), shape[axis] - 1)
+            stride = math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0
+            shares.setdefault("pair" if index.is_pairwise else index.side, []).append(apply("mul", clamped, stride))
+        return Expr(node.op, (_total([_total(share) for share in shares.values()]),), node.value)
+
+    return rewrite(mask, flat_take)
+
+
+def _total(terms: list[Expr]) -> Expr:
+    return functools.reduce(functools.partial(apply, "add"), terms)

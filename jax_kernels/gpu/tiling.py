@@ -1,0 +1,56 @@
+"""How the attention kernels cut up their work.
+
+A *program* owns some tokens of one side and keeps their sums in registers. It takes the other side's tokens a
+*step* at a time, from the *tiles* that the schedule lists for it. Both sizes divide the tile's side.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jax_kernels.gpu.launch import Resources, side_for
+from jax_kernels.predicate import Array, Expr
+from jax_kernels.scope import Scope
+
+_TILE = 128
+_FINE_TILE = 64
+_FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
+_WARP_GROUP = 4  # the warps that Hopper's tensor cores take at once
+
+
+class Tiling(NamedTuple):
+    own: int
+    step: int
+    resources: Resources
+
+
+def _sizes(own: int, step: int, warps: int, stages: int) -> Tiling:
+    return Tiling(own, step, Resources(warps, stages))
+
+
+# By kernel and bytes of an element, for heads of up to 64, 128 and 256. Each fits the 99 KiB of shared memory
+# that the smallest GPUs since Ampere give a program. Full float32 gets no tensor cores, hence its small sizes.
+_TILINGS = {
+    ("forward", 2): (_sizes(128, 64, 4, 3), _sizes(128, 64, 8, 3), _sizes(64, 32, 4, 2)),
+    ("d_query", 2): (_sizes(128, 64, 8, 3), _sizes(128, 32, 8, 3), _sizes(32, 32, 4, 2)),
+    ("d_key_value", 2): (_sizes(128, 32, 8, 3), _sizes(128, 32, 8, 2), _sizes(32, 32, 8, 2)),
+    ("forward", 4): (_sizes(64, 32, 8, 2), _sizes(32, 16, 8, 2), _sizes(16, 16, 8, 1)),
+    ("d_query", 4): (_sizes(32, 32, 8, 2), _sizes(32, 16, 8, 2), _sizes(16, 16, 8, 1)),
+    ("d_key_value", 4): (_sizes(32, 32, 8, 2), _sizes(32, 16, 8, 2), _sizes(16, 16, 8, 1)),
+}
+
+
+def tile_sides(mask: Expr, scope: Scope) -> dict[str, int]:
+    """The schedule's tile. It is smaller for a layout whose blocks would leave most of a whole one masked."""
+    divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
+    has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < _TILE for divisor in divisors)
+    side = _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else _TILE
+    return {name: min(side, side_for(scope.length(name))) for name in ("q", "kv")}
+
+
+def choose(kernel: str, key: Array, value: Array, own_tile: int, step_tile: int) -> Tiling:
+    width = max(key.shape[3], value.shape[3])
+    own, step, (warps, stages) = _TILINGS[kernel, key.dtype.itemsize][(width > 64) + (width > 128)]
+    if own_tile < own:
+        own, warps = own_tile, max(warps * own_tile // own, _WARP_GROUP)
+    return _sizes(own, min(step, step_tile), warps, stages)

@@ -1,0 +1,162 @@
+"""The loops over a schedule: a program for each run of one side's tokens, stepping through its non-empty tiles.
+
+Scores are [own tokens, a step's tokens], whichever side is the program's own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jax_kernels import features
+from jax_kernels.gpu import gathers, tiling
+from jax_kernels.gpu.launch import Span, launch, nth, read
+from jax_kernels.planner import plan
+from jax_kernels.predicate import KV, TRUE, Array, Expr, Q, evaluate, namespace, rewrite
+from jax_kernels.problem import Problem
+from jax_kernels.schedule import Schedule
+from jax_kernels.scope import ceil_div
+from jax_kernels.softmax import Leaf
+
+State = TypeVar("State")
+
+
+class Step(NamedTuple):
+    tokens: Span
+    leaf: Leaf
+    allowed: Array | None  # None in a full tile
+
+
+class Walk:
+    """One kernel's plan. Its programs own tokens of `side`, "q" or "kv"."""
+
+    def __init__(self, problem: Problem, kernel: str, side: str, key: Array, value: Array) -> None:
+        self.scope = scope = problem.scope
+        self.side, self.other = side, "kv" if side == "q" else "q"
+        self.group = scope.heads // key.shape[1]
+        self._name, self._target = f"bsattn_{kernel}", problem.target
+        mask, modify, keep = problem.terms.exprs
+        self.tile = tiling.tile_sides(mask, scope)
+        self.size = tiling.choose(kernel, key, value, self.tile[side], self.tile[self.other])
+        self._programs = ceil_div(scope.length(side), self.size.own)
+
+        cut = features.cut([gathers.flatten(mask, scope), modify, keep], scope, self.tile["q"], self.tile["kv"])
+        self.terms = problem.terms.with_exprs(*cut.exprs)
+        schedule = self._plan(mask)
+        start, full, count = (x[:, :, 0] for x in (schedule.start, schedule.full, schedule.count))
+        self._tables = {
+            "tiles": schedule.tiles,
+            "lists": namespace(count).stack([start, start + full, start + count], -1),
+            "q_features": cut.q,
+            "kv_features": cut.kv,
+            **{f"table{n.value}": scope.tables[n.value].reshape(-1) for n in self.terms.mask.walk() if n.is_take},
+        }
+        self.has_full, self.has_partial = scope.length(self.other) >= self.tile[self.other], True
+        if isinstance(count, np.ndarray):
+            self.has_full, self.has_partial = bool(full.any()), bool((count > full).any())
+            # The longest lists start first, so that the GPU does not end up waiting for one of them.
+            work = count.sum((0, 1)).repeat(self.tile[side] // self.size.own)[: self._programs]
+            self._tables["order"] = np.argsort(-work, kind="stable").astype(np.int32)
+
+    def _plan(self, mask: Expr) -> Schedule:
+        scope = self.scope
+        if self.side == "kv":  # a column's list is a row's list in the transposed mask
+            mask = rewrite(mask, {Q: KV, KV: Q}.get)
+            scope = dataclasses.replace(scope, q_len=scope.kv_len, kv_len=scope.q_len)
+        return plan(mask, scope, self._target, self.tile[self.side], self.tile[self.other])
+
+    def run(
+        self,
+        kernel: Callable[[Program, SimpleNamespace], None],
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, jax.ShapeDtypeStruct],
+    ) -> list[Array]:
+        heads = self.scope.heads if self.side == "q" else self.scope.heads // self.group
+        return launch(
+            lambda refs: kernel(Program(self, refs), refs),
+            {**inputs, **{name: table for name, table in self._tables.items() if table is not None}},
+            outputs,
+            name=self._name,
+            grid=(self._programs, heads, self.scope.batch),
+            resources=self.size.resources,
+            target=self._target,
+        )
+
+
+class Program:
+    """Owns `tokens` of one head of one example: a query head if they are queries, else a key head."""
+
+    def __init__(self, walk: Walk, refs: SimpleNamespace) -> None:
+        self._walk, self._refs = walk, refs
+        self.terms, self.group = walk.terms, walk.group
+        number, self.head, self.example = (pl.program_id(axis) for axis in range(3))
+        if hasattr(refs, "order"):
+            number = refs.order[number]
+        self.tokens = nth(number, walk.size.own, walk.scope.length(walk.side))
+        self._row = lax.div(number, np.int32(walk.tile[walk.side] // walk.size.own))
+
+    def each_step(self, head: Array, visit: Callable[[Step, State], State], state: State) -> State:
+        """Visits the tiles of one query head. Two loops, since Triton pipelines no load around a branch."""
+        lists = self._refs.lists
+        first, middle, stop = (lists[(*self._owners(lists, head), self._row, n)] for n in range(3))
+        if self._walk.has_full:
+            state = self._loop(first, middle, functools.partial(self._full_step, head), visit, state)
+        if self._walk.has_partial:
+            state = self._loop(middle, stop, functools.partial(self._partial_step, head), visit, state)
+        return state
+
+    def _loop(
+        self, first: Array, stop: Array, step_at: Callable[[Array], Step], visit: Callable[..., State], state: State
+    ) -> State:
+        walk, tiles = self._walk, self._refs.tiles
+        cuts = np.int32(walk.tile[walk.other] // walk.size.step)
+
+        def number_of(index: Array) -> Array:
+            slot = jnp.minimum(lax.div(index, cuts), tiles.shape[0] - 1)
+            return tiles[slot] * cuts + lax.rem(index, cuts)
+
+        # The list is read a step ahead. Else Triton would spend half of the pipeline's stages on that read.
+        def body(index: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
+            return number_of(index + 1), visit(step_at(carry[0]), carry[1])
+
+        return lax.fori_loop(first * cuts, stop * cuts, body, (number_of(first * cuts), state))[1]
+
+    def _full_step(self, head: Array, number: Array) -> Step:
+        size = self._walk.size.step
+        tokens = Span(number * size, size, may_overhang=False)  # a ragged tile is never full
+        return Step(tokens, functools.partial(self._leaf, head, tokens), None)
+
+    def _partial_step(self, head: Array, number: Array) -> Step:
+        walk = self._walk
+        length = walk.scope.length(walk.other)
+        tokens = Span(number * walk.size.step, walk.size.step, length % walk.tile[walk.other] != 0)
+        leaf = functools.partial(self._leaf, head, tokens)
+        allowed = None if self.terms.mask == TRUE else evaluate(self.terms.mask, leaf)
+        if tokens.may_overhang:
+            exists = tokens.indices(1, 2) < length
+            allowed = exists if allowed is None else exists & allowed
+        return Step(tokens, leaf, allowed)
+
+    def _leaf(self, head: Array, step_tokens: Span, node: Expr, *indices: Array) -> Array:
+        if node.is_take:
+            return getattr(self._refs, f"table{node.value}")[indices]
+        side = node.value.side if node.op == "feature" else node.op
+        axis, tokens = (0, self.tokens) if side == self._walk.side else (1, step_tokens)
+        if node.op != "feature":
+            return tokens.indices(axis, 2)
+        table = getattr(self._refs, f"{side}_features")  # padded to whole tiles
+        words = read(table, *self._owners(table, head), node.value.number, tokens._replace(may_overhang=False))
+        return jnp.expand_dims(node.value.decode(words), 1 - axis)
+
+    def _owners(self, table: Any, head: Array) -> tuple[Any, Any]:
+        """The first two indices of a table of [B or 1, H or 1, ...]."""
+        return self.example if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0
