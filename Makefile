@@ -20,12 +20,12 @@ install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/py
 # Nothing is byte-compiled on installing, so Python must be free to cache what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-# $(call set_up,folder,python,extras,more extras where there are TPU wheels)
+# $(call set_up,folder,python,extras,more extras where there are TPU wheels,other requirements)
 define set_up
 test -x $(1)/bin/python || $(2) -m venv $(1)
 test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
 extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
-	$(call install,$(1),--editable ".[$$extras]")
+	$(call install,$(1),--editable ".[$$extras]" $(5))
 $(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
 touch $@
 endef
@@ -56,8 +56,9 @@ setup-latest: $(VENV_LATEST)/.installed
 
 comma = ,
 
+# With transformers 4 here, the two environments test both of its major versions.
 $(VENV)/.installed: pyproject.toml
-	$(call set_up,$(VENV),$(PYTHON),dev,xla$(comma)torchax)
+	$(call set_up,$(VENV),$(PYTHON),dev,xla$(comma)torchax,"transformers<5")
 
 $(VENV_LATEST)/.installed: pyproject.toml
 	$(call set_up,$(VENV_LATEST),$(PYTHON_LATEST),dev,torch-tpu$(comma)peers)

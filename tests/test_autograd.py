@@ -148,7 +148,8 @@ def test_double_backward_raises():
 
 def test_the_output_may_be_changed_in_place():
     with torch.no_grad():
-        torch.testing.assert_close(attend(*leaves()).mul_(2), 2 * expected()[0])
+        doubled = attend(*leaves()).mul_(2)
+    torch.testing.assert_close(doubled, 2 * expected()[0])
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])

@@ -39,7 +39,7 @@ CALLS = [
     ({"attn_mask": "causal"}, TypeError, "attn_mask is a str"),
     ({"attn_mask": flags(8, 9)}, ValueError, "9 keys but the call has 8"),
     ({**LONG, "attn_mask": masks.documents(ids(4096))}, ValueError, "4096 keys but the call has 3000"),
-    ({**LONG, "attn_mask": masks.from_blocks(flags(32, 32), 128)}, ValueError, "4096 keys.*3000.*24 blocks"),
+    ({**LONG, "attn_mask": masks.from_blocks(flags(32, 32), 128)}, ValueError, "4096 queries.*3000.*24 blocks"),
     ({"attn_mask": masks.documents(ids(9), ids(8))}, ValueError, r"9 queries but the call has 8.*shift"),
     ({"attn_mask": masks.key_padding(flags(3, 8))}, ValueError, "batch size 3 but the query has 2"),
     ({"attn_mask": masks.from_blocks(flags(3, 1, 1), 8)}, ValueError, "3 heads but the query has 4"),

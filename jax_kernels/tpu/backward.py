@@ -14,8 +14,7 @@ from jax_kernels import softmax
 from jax_kernels.predicate import Array
 from jax_kernels.softmax import matmul
 from jax_kernels.tpu.launch import Block, Launch, like
-from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, repeat, started_early
-from jax_kernels.tpu.tiling import CELL
+from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, nth, repeat, started_early
 
 _TILES_AT_ONCE = 2  # fills a matrix unit of width 256; wider products schedule badly at odd sizes
 _LOOKAHEAD = 2
@@ -80,35 +79,30 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
     d_queries: dict[Step, list[Array]] = {step: [] for step in steps}  # [width, queries]
 
     def multiply(step: Step, slots: range) -> tuple[Array, Array, Array]:
-        keys = jnp.concatenate([refs.key[step.tiles[slot]] for slot in slots])
-        values = jnp.concatenate([refs.value[step.tiles[slot]] for slot in slots])
+        keys, values = step.gather(slots, refs.key), step.gather(slots, refs.value)
         return keys, matmul(keys, queries[step], (1, 1)), matmul(values, d_out[step], (1, 1))
 
     def differentiate(step: Step, slot: int, column: int, *scores: Array) -> list[Array]:
-        products, d_weights = (x[_nth(slot % _TILES_AT_ONCE), _nth(column)] for x in scores)
+        products, d_weights = (x[nth(slot % _TILES_AT_ONCE), nth(column)] for x in scores)
         leaf, allowed = step.leaf(slot, column), step.allowed(slot, column)
         both = softmax.gradients(launch.terms, leaf, products, allowed, d_weights, *statistics[step][column])
         return [x.astype(refs.key.dtype) for x in both]
 
-    every, columns = range(len(steps[0].tiles)), range(len(steps[0].strips))
-    parts = [(step, every[n : n + _TILES_AT_ONCE]) for step in steps for n in every[::_TILES_AT_ONCE]]
+    columns = range(len(steps[0].strips))
+    parts = [(step, slots) for step in steps for slots in step.slots_by(_TILES_AT_ONCE)]
     for (step, slots), (keys, *scores) in started_early(parts, multiply, _LOOKAHEAD):
         cells = [[differentiate(step, slot, column, *scores) for column in columns] for slot in slots]
         weights, d_scores = (jnp.block([[both[i] for both in row] for row in cells]) for i in (0, 1))
         d_values, d_keys = matmul(weights, d_out[step], (1, 0)), matmul(d_scores, queries[step], (1, 0))
         d_queries[step].append(matmul(keys, d_scores, (0, 0)))
         for i, slot in enumerate(slots):
-            refs.value_sum[step.tiles[slot]] += d_values[_nth(i)]
-            refs.key_sum[step.tiles[slot]] += d_keys[_nth(i)]
+            refs.value_sum[step.tiles[slot]] += d_values[nth(i)]
+            refs.key_sum[step.tiles[slot]] += d_keys[nth(i)]
 
     for step in steps:
         d_query = reduce(jnp.add, d_queries[step])
         for column, strip in enumerate(step.strips):
-            refs.query_sum[strip] += d_query[:, _nth(column)]
-
-
-def _nth(cell: int) -> slice:
-    return slice(cell * CELL, (cell + 1) * CELL)
+            refs.query_sum[strip] += d_query[:, nth(column)]
 
 
 def _finish_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:

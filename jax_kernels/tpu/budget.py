@@ -20,7 +20,10 @@ def vmem_limit(chip: Chip) -> int:
 
 def most_cells(chip: Chip, load: Workload) -> int:
     """In one step. Larger steps gain little, compile slowly and spill into VMEM."""
-    return max(4, int((40 if chip.vmem_bytes > 16 * MIB else 20) / load.work**0.75))
+    cells = 40 if chip.vmem_bytes > 16 * MIB else 20
+    if chip.mxu_width > CELL and not load.backward:  # the shortest cells, on the longest pipeline
+        cells = 64
+    return max(4, int(cells / load.work**0.75))
 
 
 def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[int, int]:

@@ -43,7 +43,7 @@ class Rates(NamedTuple):
 _RATES = {  # by (width of the matrix unit, backward)
     (128, False): Rates(420, 3, 66, 48, 4),
     (128, True): Rates(290, 3, 160, 45, 4),
-    (256, False): Rates(470, 3, 32, 46, 4),
+    (256, False): Rates(560, 3, 32, 41, 4),
     (256, True): Rates(390, 12, 76, 45, 4),
 }
 

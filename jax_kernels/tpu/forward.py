@@ -13,7 +13,7 @@ from jax_kernels import softmax
 from jax_kernels.predicate import Array
 from jax_kernels.softmax import Running, matmul
 from jax_kernels.tpu.launch import Launch
-from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, started_early
+from jax_kernels.tpu.steps import Step, for_each_step, for_each_strip, nth, started_early
 from jax_kernels.tpu.tiling import CELL
 
 _LOOKAHEAD = 8  # cells
@@ -54,22 +54,27 @@ def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
 
 def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> None:
     strips = {(step, column): strip for step in steps for column, strip in enumerate(step.strips)}
-    cells = [(step, slot, column) for slot in range(len(steps[0].tiles)) for step, column in strips]
     running = {at: Running(refs.row_max[strip], refs.row_sum[strip]) for at, strip in strips.items()}
     totals = {at: refs.total[strip] for at, strip in strips.items()}  # [v_width, queries]
     queries = {at: refs.query[strip] for at, strip in strips.items()}
-    keys = cache(lambda step, slot: refs.key[step.tiles[slot]])
-    values = cache(lambda step, slot: refs.value[step.tiles[slot]])
+    keys, values = (cache(partial(Step.gather, ref=ref)) for ref in (refs.key, refs.value))
 
-    def multiply(step: Step, slot: int, column: int) -> Array:
-        return matmul(keys(step, slot), queries[step, column], (1, 1))
+    def multiply(step: Step, slots: range, column: int) -> Array:
+        return matmul(keys(step, slots), queries[step, column], (1, 1))
 
-    for (step, slot, column), products in started_early(cells, multiply, _LOOKAHEAD):
-        at, leaf = (step, column), step.leaf(slot, column)
-        logits = softmax.logits(launch.terms, leaf, products, step.allowed(slot, column))
-        running[at], weights, decay = softmax.advance(running[at], logits, axis=0)
-        (weights,) = softmax.dropped(launch.terms, leaf, weights)
-        totals[at] = decay * totals[at] + matmul(values(step, slot), weights.astype(refs.value.dtype), (0, 0))
+    at_once = launch.target.chip.mxu_width // CELL  # tiles that fill the matrix unit, and share one rescaling
+    parts = [(step, slots, column) for slots in steps[0].slots_by(at_once) for step, column in strips]
+    for (step, slots, column), products in started_early(parts, multiply, _LOOKAHEAD // at_once):
+        at, leaves = (step, column), [step.leaf(slot, column) for slot in slots]
+        logits = [
+            softmax.logits(launch.terms, leaves[i], products[nth(i)], step.allowed(slot, column))
+            for i, slot in enumerate(slots)
+        ]
+        running[at], weights, decay = softmax.advance(running[at], jnp.concatenate(logits), axis=0)
+        kept = jnp.concatenate(
+            [softmax.dropped(launch.terms, leaf, weights[nth(i)])[0] for i, leaf in enumerate(leaves)]
+        )
+        totals[at] = decay * totals[at] + matmul(values(step, slots), kept.astype(refs.value.dtype), (0, 0))
 
     for at, strip in strips.items():
         refs.row_max[strip], refs.row_sum[strip] = running[at]

@@ -45,7 +45,7 @@ class Launch:
     def __init__(self, problem: Problem, tiling: Tiling, group: int) -> None:
         self.tiling = tiling
         self.scope = scope = problem.scope
-        self._target = problem.target
+        self.target = problem.target
         self._key_heads = scope.heads // group
         self._stacks = group // tiling.row.stack
 
@@ -114,10 +114,10 @@ class Launch:
                 input_output_aliases={3 + names.index(key): i for i, key in enumerate(carried)},
                 compiler_params=pltpu.CompilerParams(
                     dimension_semantics=("parallel", inner, inner),  # type: ignore[arg-type]
-                    vmem_limit_bytes=budget.vmem_limit(self._target.chip),
+                    vmem_limit_bytes=budget.vmem_limit(self.target.chip),
                     disable_bounds_checks=True,  # the planner writes only valid tiles, whatever the mask holds
                 ),
-                interpret=self._target.interpret("tpu"),
+                interpret=self.target.interpret("tpu"),
                 name=name,
             )
             return list(call(at.chunk, at.band, at.page, *arrays.values())), None

@@ -46,6 +46,14 @@ class Step:
         self._of_keys, self._of_queries = cache(self._key_leaf), cache(self._query_leaf)
         self._mask = cache(self._evaluate_mask)
 
+    def slots_by(self, count: int) -> list[range]:
+        every = range(len(self.tiles))
+        return [every[first : first + count] for first in every[::count]]
+
+    def gather(self, slots: range, ref: Any) -> Array:
+        """These slots' tiles of a per-key block, one under another."""
+        return jnp.concatenate([ref[self.tiles[slot]] for slot in slots])
+
     def leaf(self, slot: int, column: int) -> Leaf:
         """For the cell of `tiles[slot]` and `strips[column]`."""
         return partial(self._leaf, slot, *divmod(column, len(self._strips)))
@@ -98,6 +106,10 @@ class Step:
         for number, other in enumerate(others, 1):
             word = jnp.where(bit >= number * WORD, other, word)
         return (word >> (bit & (WORD - 1))) & 1 != 0
+
+
+def nth(cell: int) -> slice:
+    return slice(cell * CELL, (cell + 1) * CELL)
 
 
 def _listed(launch: Launch, refs: SimpleNamespace, row: Array, entry: Any) -> Array:
