@@ -4,11 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 
-from jax_kernels.predicate import Expr, apply, rewrite
+import numpy as np
+
+from jax_kernels import lookups
+from jax_kernels.predicate import TRUE, Expr, apply, rewrite
 from jax_kernels.scope import Scope
 
 _MOST_ELEMENTS = 1 << 31
+
+
+def within_tiles(mask: Expr, scope: Scope, tile: Mapping[str, int]) -> Expr:
+    """What is left to test in a scheduled tile. A required layout whose blocks are whole tiles is not."""
+    if mask.op == "and":
+        return apply("and", *(within_tiles(arg, scope, tile) for arg in mask.args))
+
+    def is_even(index: Expr) -> bool:
+        if not index.reads & {"q", "kv"}:
+            return True
+        return index.is_static and not np.ptp(lookups.tiled(index, scope, tile[index.side]), axis=-1).any()
+
+    return TRUE if lookups.is_lookup(mask, scope) and all(map(is_even, mask.args)) else mask
 
 
 def flatten(mask: Expr, scope: Scope) -> Expr:

@@ -6,6 +6,7 @@ A *program* owns some tokens of one side and keeps their sums in registers. It t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_kernels.gpu.launch import Resources, side_for
@@ -15,6 +16,7 @@ from jax_kernels.scope import Scope
 _TILE = 128
 _FINE_TILE = 64
 _FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
+_SPARE_FEATURES = 4  # that fit in shared memory beside the deepest pipeline
 _WARP_GROUP = 4  # the warps that Hopper's tensor cores take at once
 
 
@@ -48,9 +50,13 @@ def tile_sides(mask: Expr, scope: Scope) -> dict[str, int]:
     return {name: min(side, side_for(scope.length(name))) for name in ("q", "kv")}
 
 
-def choose(kernel: str, key: Array, value: Array, own_tile: int, step_tile: int) -> Tiling:
+def choose(kernel: str, key: Array, value: Array, own_tile: int, step_tile: int, exprs: Sequence[Expr]) -> Tiling:
+    """`exprs` are what the kernel works out for each pair."""
     width = max(key.shape[3], value.shape[3])
     own, step, (warps, stages) = _TILINGS[kernel, key.dtype.itemsize][(width > 64) + (width > 128)]
     if own_tile < own:
         own, warps = own_tile, max(warps * own_tile // own, _WARP_GROUP)
+    nodes = {node for expr in exprs for node in expr.walk()}
+    if any(node.is_take for node in nodes) or sum(node.op == "feature" for node in nodes) > _SPARE_FEATURES:
+        stages = min(stages, 2)  # they pass through shared memory too
     return _sizes(own, min(step, step_tile), warps, stages)

@@ -21,7 +21,7 @@ from jax_kernels import features
 from jax_kernels.gpu import gathers, tiling
 from jax_kernels.gpu.launch import Span, launch, nth, read
 from jax_kernels.planner import plan
-from jax_kernels.predicate import KV, TRUE, Array, Expr, Q, evaluate, namespace, rewrite
+from jax_kernels.predicate import KV, TRUE, Array, Expr, Q, apply, evaluate, namespace, rewrite
 from jax_kernels.problem import Problem
 from jax_kernels.schedule import Schedule
 from jax_kernels.scope import ceil_div
@@ -36,6 +36,13 @@ class Step(NamedTuple):
     allowed: Array | None  # None in a full tile
 
 
+def _without_booleans(expr: Expr) -> Expr:
+    """Pallas 0.7 lowers no boolean constant to Triton. A bare `TRUE` is never worked out."""
+    if expr == TRUE:
+        return expr
+    return rewrite(expr, lambda node: apply("ne", int(node.value), 0) if node.op == "bool" else None)
+
+
 class Walk:
     """One kernel's plan. Its programs own tokens of `side`, "q" or "kv"."""
 
@@ -46,13 +53,19 @@ class Walk:
         self._name, self._target = f"bsattn_{kernel}", problem.target
         mask, modify, keep = problem.terms.exprs
         self.tile = tiling.tile_sides(mask, scope)
-        self.size = tiling.choose(kernel, key, value, self.tile[side], self.tile[self.other])
+        inner_mask = gathers.flatten(gathers.within_tiles(mask, scope, self.tile), scope)
+        cut = features.cut([inner_mask, modify, keep], scope, self.tile["q"], self.tile["kv"])
+        self.terms = problem.terms.with_exprs(*map(_without_booleans, cut.exprs))
+        self.size = tiling.choose(kernel, key, value, self.tile[side], self.tile[self.other], cut.exprs)
         self._programs = ceil_div(scope.length(side), self.size.own)
 
-        cut = features.cut([gathers.flatten(mask, scope), modify, keep], scope, self.tile["q"], self.tile["kv"])
-        self.terms = problem.terms.with_exprs(*cut.exprs)
         schedule = self._plan(mask)
         start, full, count = (x[:, :, 0] for x in (schedule.start, schedule.full, schedule.count))
+        self.is_ragged = scope.length(self.other) % self.tile[self.other] != 0
+        self.has_full = scope.length(self.other) >= self.tile[self.other]
+        self.has_partial = self.is_ragged or inner_mask != TRUE
+        if not self.has_partial:
+            full = count
         self._tables = {
             "tiles": schedule.tiles,
             "lists": namespace(count).stack([start, start + full, start + count], -1),
@@ -60,7 +73,6 @@ class Walk:
             "kv_features": cut.kv,
             **{f"table{n.value}": scope.tables[n.value].reshape(-1) for n in self.terms.mask.walk() if n.is_take},
         }
-        self.has_full, self.has_partial = scope.length(self.other) >= self.tile[self.other], True
         if isinstance(count, np.ndarray):
             self.has_full, self.has_partial = bool(full.any()), bool((count > full).any())
             # The longest lists start first, so that the GPU does not end up waiting for one of them.
@@ -137,12 +149,11 @@ class Program:
 
     def _partial_step(self, head: Array, number: Array) -> Step:
         walk = self._walk
-        length = walk.scope.length(walk.other)
-        tokens = Span(number * walk.size.step, walk.size.step, length % walk.tile[walk.other] != 0)
+        tokens = Span(number * walk.size.step, walk.size.step, walk.is_ragged)
         leaf = functools.partial(self._leaf, head, tokens)
         allowed = None if self.terms.mask == TRUE else evaluate(self.terms.mask, leaf)
-        if tokens.may_overhang:
-            exists = tokens.indices(1, 2) < length
+        if walk.is_ragged:
+            exists = tokens.indices(1, 2) < walk.scope.length(walk.other)
             allowed = exists if allowed is None else exists & allowed
         return Step(tokens, leaf, allowed)
 
