@@ -6,6 +6,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_kernels import limits
 from jax_kernels.classifier import Classifier
@@ -15,6 +16,7 @@ from jax_kernels.scope import Scope, pad_to_multiple
 from jax_kernels.target import Target
 
 _TILES_AT_ONCE = 1 << 20  # bounds the host's memory
+_WORD = 32
 
 
 def plan(mask: Expr, scope: Scope, target: Target, q_tile: int, kv_tile: int, chunk_tiles: int = 0) -> Schedule:
@@ -63,26 +65,42 @@ def _plan_in_graph(classifier: Classifier, chunk_tiles: int, target: Target) -> 
     full, partial = (jnp.swapaxes(kind, 2, 3) for kind in _kinds(*classifier.classify(), chunk_tiles))
     full_count = full.sum(-1, dtype=jnp.int32)
     count = full_count + partial.sum(-1, dtype=jnp.int32)
-    ranks = [_running_count(kind, target) for kind in (full, partial)]
-    slot = jnp.where(full, ranks[0] - 1, jnp.where(partial, full_count[..., None] + ranks[1] - 1, chunk_tiles))
     start = jnp.arange(count.size, dtype=jnp.int32).reshape(count.shape) * chunk_tiles
-    tiles = _invert(slot.reshape(-1, chunk_tiles), target)
+    compact = _compact_by_bits if target.platform == "tpu" else _compact_by_scatter
+    tiles = compact(full.reshape(-1, chunk_tiles), partial.reshape(-1, chunk_tiles))
     return Schedule(tiles.reshape(-1), start, full_count, count, chunk_tiles)
 
 
-def _running_count(flags: Array, target: Target) -> Array:
-    if target.platform != "tpu":
-        return jnp.cumsum(flags, axis=-1, dtype=jnp.int32)
-    # A product with a triangle of ones is exact, and the matrix unit does it far faster than a scan.
-    triangle = jnp.tri(flags.shape[-1], dtype=jnp.float32).T
-    return jnp.dot(flags.astype(jnp.float32), triangle, precision="highest").astype(jnp.int32)
+def _compact_by_scatter(full: Array, partial: Array) -> Array:
+    """From flags [lists, width] to the numbers of each list's full tiles, then its partial ones, then zeros."""
+    lists, width = full.shape
+    fulls, partials = (jnp.cumsum(kind, axis=1, dtype=jnp.int32) for kind in (full, partial))
+    slot = jnp.where(full, fulls - 1, jnp.where(partial, fulls[:, -1:] + partials - 1, width))
+    owner, tile = jnp.indices((lists, width), jnp.int32)
+    return jnp.zeros_like(slot).at[owner, slot].set(tile, mode="drop")
 
 
-def _invert(slot: Array, target: Target) -> Array:
-    """From the slot of each tile to the tile of each slot, [lists, width]. An unused slot gets tile 0."""
-    lists, width = slot.shape
-    tile = jnp.arange(width, dtype=jnp.int32)
-    if target.platform == "tpu":  # it scatters one element at a time, and compares thousands at once
-        return jnp.where(slot[:, :, None] == tile, tile[:, None], 0).sum(1, dtype=jnp.int32)
-    owner = jnp.arange(lists, dtype=jnp.int32)[:, None]
-    return jnp.zeros_like(slot).at[owner, slot].set(jnp.broadcast_to(tile, slot.shape), mode="drop")
+def _compact_by_bits(full: Array, partial: Array) -> Array:
+    """The same for a TPU, which scatters one element at a time: slot n takes the nth set bit of packed flags.
+
+    The lists are on the last axis throughout, so that no step crosses lanes.
+    """
+    lists, width = full.shape
+    flags = jnp.concatenate([pad_to_multiple(kind.T, _WORD, 0) for kind in (full, partial)])
+    bits = flags.reshape(-1, _WORD, lists).astype(jnp.int32) << jnp.arange(_WORD, dtype=jnp.int32)[:, None]
+    words = bits.sum(1, keepdims=True, dtype=jnp.int32)  # [words, 1, lists]
+    counts, number = lax.population_count(words), jnp.arange(len(words), dtype=jnp.int32)[:, None, None]
+    before = jnp.cumsum(counts, 0) - counts
+
+    ranks = jnp.arange(width, dtype=jnp.int32)[:, None] - before  # of each slot's bit, were it in that word
+    holds = (ranks >= 0) & (ranks < counts)
+    first_tile = number % (len(words) // 2) * _WORD
+    word, place = (jnp.where(holds, x, 0).sum(0, dtype=jnp.int32) for x in (words, first_tile + ranks))
+    rank = place & (_WORD - 1)
+    tile, is_used = place - rank, word != 0
+    for half in (16, 8, 4, 2, 1):
+        below = lax.population_count(word & ((1 << half) - 1))
+        is_above = rank >= below
+        word, rank = jnp.where(is_above, word >> half, word), jnp.where(is_above, rank - below, rank)
+        tile = jnp.where(is_above, tile + half, tile)
+    return jnp.where(is_used, tile, 0).T

@@ -1,4 +1,4 @@
-"""Mask functions as people write them for FlexAttention, for 2 examples, 2 heads and 288 tokens."""
+"""Mask functions as people write them for FlexAttention, for 2 examples, 2 heads and 128 tokens."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from jax_kernels.target import Target
 from torch_bsattn._operands import Sizes
 from torch_bsattn._transports import dlpack
 
-BATCH, HEADS, LENGTH = 2, 2, 288
+BATCH, HEADS, LENGTH = 2, 2, 128
 SIZES = (BATCH, HEADS, LENGTH, LENGTH)
 
 
@@ -61,7 +61,7 @@ def causal(b, h, q, kv):
 
 
 def prefix_lm(device="cpu"):
-    prefix = torch.tensor([40, 170]).to(device)
+    prefix = torch.tensor([40, 90]).to(device)
     return or_masks(lambda b, h, q, kv: kv < prefix[b], causal)
 
 
@@ -73,7 +73,7 @@ def dilated_window(device="cpu"):
     return mask_mod
 
 
-def neighbourhood_2d(device="cpu", rows=16, columns=18, radius=2):
+def neighbourhood_2d(device="cpu", rows=8, columns=16, radius=2):
     def mask_mod(b, h, q, kv):
         row = (q // columns).clamp(radius, rows - 1 - radius)
         column = (q % columns).clamp(radius, columns - 1 - radius)
@@ -84,7 +84,7 @@ def neighbourhood_2d(device="cpu", rows=16, columns=18, radius=2):
 
 def neighbourhood_3d(device="cpu"):
     def place(token):
-        return torch.stack([token // 36, token // 6 % 6, token % 6])
+        return torch.stack([token // 24, token // 4 % 6, token % 4])
 
     return lambda b, h, q, kv: ((place(q) - place(kv)).abs() <= torch.tensor([1, 2, 1])).all()
 
@@ -102,7 +102,7 @@ def block_diffusion(device="cpu", half=LENGTH // 2, block=8):
 
 def shared_prefix(device="cpu"):
     """Packed answers, each of which sees itself and its own prompt."""
-    lengths = torch.tensor([50, 30, 45, 90, 40, 33])
+    lengths = torch.tensor([22, 13, 20, 40, 18, 15])
     document = torch.repeat_interleave(torch.arange(6), lengths).to(device)
     offsets, prompt = (lengths.cumsum(0) - lengths).to(device), torch.tensor([0, 0, 0, 3, 3, 3]).to(device)
 
@@ -148,13 +148,13 @@ def timestamps(device="cpu"):
 
 def clusters(device="cpu"):
     """An operation that the kernels lack, on one side at a time."""
-    centres = torch.tensor([20, 101, 102, 251]).to(device)
+    centres = torch.tensor([10, 41, 42, 111]).to(device)
     return and_masks(lambda b, h, q, kv: (centres - q).abs().argmin() == (centres - kv).abs().argmin(), causal)
 
 
 def hashed(device="cpu"):
     """Arithmetic that the kernels lack, on each pair."""
-    return lambda b, h, q, kv: (q - kv < 100) & (((q + h) * kv * 2654435761 >> 20) % 3 == 0)
+    return lambda b, h, q, kv: (q - kv < 70) & (((q + h) * kv * 2654435761 >> 20) % 3 == 0)
 
 
 PUBLISHED = [

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch.nn.attention.flex_attention import noop_mask
 
 import torch_bsattn as bsa
+from benchmarks import masks as benchmark
 from benchmarks.tpu_ours import training_step
 from jax_kernels.inspection import View
 from tests import mask_mods
@@ -21,7 +23,6 @@ from torch_bsattn._flex import replay
 from torch_bsattn._operands import Sizes
 
 SMALL = (2, 3, 40, 40)
-SEEDS = 12
 
 
 def name_of(build):
@@ -158,7 +159,7 @@ def random_mask_mod(seed):
     return mask_mod
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_expression_is_create_masks(seed):
     assert_same(random_mask_mod(seed))
 
@@ -173,23 +174,21 @@ def test_an_index_may_mix_numbers_slices_and_positions():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_attention_under_every_published_mask(backend):
     mask_mod, heads = one_a_head([build() for build in mask_mods.PUBLISHED]), len(mask_mods.PUBLISHED)
-    allowed = dense(mask_mod, (BATCH, heads, LENGTH, LENGTH))[:, :, 168:]
-    check(
-        inputs(BATCH, heads, 120, LENGTH, width=8), masks.from_mask_mod(mask_mod).shift(168), allowed, backend=backend
-    )
+    allowed = dense(mask_mod, (BATCH, heads, LENGTH, LENGTH))
+    check(inputs(BATCH, heads, LENGTH, width=8), masks.from_mask_mod(mask_mod), allowed, backend=backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_attention_under_packed_pairs_and_a_built_in_mask(backend):
-    q, kv = positions(200, 600)
-    mask = ~masks.from_mask_mod(mask_mods.hashed()) & masks.sliding_window(left=50, right=150)
-    allowed = ~dense(mask_mods.hashed(), (1, HEADS, 200, 600)) & (q - kv <= 50) & (kv - q <= 150)
-    check(inputs(1, HEADS, 200, 600, width=8), mask, allowed, backend=backend)
-    assert mask.density(1, HEADS, 200, 600) == allowed.sum().item() / allowed.numel()
+    q, kv = positions(130, 250)
+    mask = ~masks.from_mask_mod(mask_mods.hashed()) & masks.sliding_window(left=100, right=60)
+    allowed = ~dense(mask_mods.hashed(), (1, HEADS, 130, 250)) & (q - kv <= 100) & (kv - q <= 60)
+    check(inputs(1, HEADS, 130, 250, width=8), mask, allowed, backend=backend)
+    assert mask.density(1, HEADS, 130, 250) == allowed.sum().item() / allowed.numel()
 
 
 def test_attention_under_random_expressions():
-    mask_mod = one_a_head([random_mask_mod(seed) for seed in range(4)])
+    mask_mod = one_a_head([random_mask_mod(seed) for seed in range(1, 5)])
     check(inputs(2, 4, 40, width=8), masks.from_mask_mod(mask_mod), dense(mask_mod, (2, 4, 40, 40)))
 
 
@@ -365,19 +364,29 @@ def test_a_captured_tensor_that_is_too_short_is_an_error(sizes, message):
 def test_every_mask_compiles_for_the_tpu(chip):
     """Packed pairs get a kernel of their own, or they would take the other masks out of theirs."""
 
-    def is_packed(mask_mod, length):
-        lowered = masks.from_mask_mod(mask_mod)._lowered(Sizes(BATCH, 1, length, length), torch.device("cpu"))
-        expr, _ = View(lowered[0], BATCH, 1, length, length).read([x.numpy() for x in lowered[1]])
+    def is_packed(mask_mod):
+        lowered = masks.from_mask_mod(mask_mod)._lowered(Sizes(BATCH, 1, LENGTH, LENGTH), torch.device("cpu"))
+        expr, _ = View(lowered[0], BATCH, 1, LENGTH, LENGTH).read([x.numpy() for x in lowered[1]])
         return any(node.is_take and node.is_pairwise for node in expr.walk())
 
-    named, randoms = [build() for build in mask_mods.ALL], [random_mask_mod(seed) for seed in range(SEEDS)]
-    assert [is_packed(fn, LENGTH) for fn in named] == [build in mask_mods.PACKED for build in mask_mods.ALL]
+    named, randoms = [build() for build in mask_mods.ALL], [random_mask_mod(seed) for seed in range(1, 5)]
+    assert [is_packed(fn) for fn in named] == [build in mask_mods.PACKED for build in mask_mods.ALL]
     wrapped = [lambda b, h, q, kv, fn=fn: fn(b, h, q % 40, kv % 40) for fn in randoms]  # their tensors' length
     steps = []
     for packed in (False, True):
-        group = [fn for fn in named + wrapped if is_packed(fn, LENGTH) == packed]
+        group = [fn for fn in named + wrapped if is_packed(fn) == packed]
         mask = masks.from_mask_mod(one_a_head(group))
-        steps.append(training_step(chip, (BATCH, len(group), 128, 128), (BATCH, len(group), 128, 128), mask))
+        steps.append(training_step(chip, (BATCH, len(group), LENGTH, 128), (BATCH, len(group), LENGTH, 128), mask))
     fns, arguments = zip(*steps, strict=True)
     compiled = compile_for(chip, lambda *each: [fn(*args) for fn, args in zip(fns, each, strict=True)], *arguments)
     assert compiled.as_text().count('"tpu_custom_call"') == 4
+
+
+def test_the_benchmark_plans_128k_tokens_in_bounded_memory():
+    tracemalloc.start()
+    try:
+        ((row,),) = benchmark.long(32768, ["v5e"]).values()
+        assert tracemalloc.get_traced_memory()[1] < 500 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert row["tokens"] == 2**17

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from jax_kernels import ops
+from jax_kernels import ops, planner
 from jax_kernels.inspection import View
-from jax_kernels.planner import plan
 from jax_kernels.target import CHIPS, Target
 from tests.reference import positions
 from torch_bsattn import masks
@@ -30,7 +29,7 @@ def planned(mask, sizes, platform):
 
     def schedule(*operands):
         expr, scope = View(mask._source, *sizes).read(operands)
-        return plan(expr, scope, Target(platform), 128, 128)[:4]
+        return planner.plan(expr, scope, Target(platform), 128, 128)[:4]
 
     tiles, *lists = map(np.asarray, jax.jit(schedule)(*operands_of(mask, sizes)))
     shape = (*sizes[:2], -(-sizes[2] // 128))
@@ -153,3 +152,15 @@ def _largest_array(jaxpr):
     inner = (getattr(value, "jaxpr", value) for eqn in jaxpr.eqns for value in eqn.params.values())
     nested = [_largest_array(value) for value in inner if hasattr(value, "eqns")]
     return max([0, *nested, *(getattr(var.aval, "size", 0) for eqn in jaxpr.eqns for var in eqn.outvars)])
+
+
+def test_a_tpu_lists_tiles_as_a_cpu_does():
+    """Over several words of flags, in lists from empty to full."""
+    rng = np.random.default_rng(0)
+    some = rng.random((40, 70)) < np.linspace(0, 1, 40)[:, None]
+    full = some & (rng.random(some.shape) < rng.choice([0, 0.5, 1], (40, 1)))
+    expected = [
+        [*np.flatnonzero(f), *np.flatnonzero(s & ~f), *[0] * (~s).sum()] for s, f in zip(some, full, strict=True)
+    ]
+    for compact in (planner._compact_by_bits, planner._compact_by_scatter):
+        np.testing.assert_array_equal(jax.jit(compact)(full, some & ~full), expected)

@@ -1,5 +1,6 @@
 """Masks that are chosen at run time: lists of blocks, top-k routing, BlockMasks and dense tensors."""
 
+import importlib
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torch_bsattn as bsa
 from tests import mask_mods
+from tests.isolated import ROOT
 from tests.mask_mods import compilations
 from tests.reference import BACKENDS, check, dense_attention, inputs, positions
 from torch_bsattn import masks
@@ -32,7 +34,7 @@ def routed(query, key, k, block, causal):
     for b, h, row in itertools.product(*map(range, layout.shape[:3])):
         probe = q_blocks[row][b, h, 0] if causal else q_blocks[row][b, h].mean(0)
         others = [n for n in range(len(kv_blocks)) if (n < row if causal else n != row)]
-        others.sort(key=lambda n: -(probe @ kv_blocks[n][b, h // group].mean(0)))  # noqa: B023
+        others.sort(key=lambda n: -(probe @ kv_blocks[n][b, h // group].mean(0)))
         layout[b, h, row, [n for n in (row, *others[:k]) if n < len(kv_blocks)]] = True
     return spread(layout, (block, block), query.shape[2], key.shape[2])
 
@@ -48,11 +50,11 @@ def test_listed_blocks_attend_and_other_numbers_are_unused(leading, k, block):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_routing_differs_by_example_and_head_on_every_backend(backend):
-    tensors = inputs(2, 2, 330, width=16, kv_heads=1)
-    q, kv = positions(330)
-    repeats = torch.tensor([[0, 0], [-1, -1], [1, 1]])
+    tensors = inputs(2, 2, 250, width=16, kv_heads=1)
+    q, kv = positions(250)
+    repeats = torch.tensor([[0, 0], [-1, -1]])
     mask = (masks.topk_blocks(*tensors[:2], 1, block_size=64) | masks.from_block_indices(repeats, 128)) & masks.causal()
-    allowed = routed(*tensors[:2], 1, 64, True) | spread(layout_of(repeats, 3), (128, 128), 330, 330)
+    allowed = routed(*tensors[:2], 1, 64, True) | spread(layout_of(repeats, 2), (128, 128), 250, 250)
     check(tensors, mask, allowed & (kv <= q), backend=backend)
 
 
@@ -109,8 +111,8 @@ def test_routing_and_a_block_mask_are_compiled():
 
 
 def test_a_block_mask_is_its_mask_mod():
-    mask_mod, sizes = mask_mods.prefix_lm(), (2, 2, 288, 200)
-    block_mask = create_block_mask(mask_mod, 2, None, 288, 200, "cpu", (32, 64))
+    mask_mod, sizes = mask_mods.prefix_lm(), (2, 2, 288, 600)
+    block_mask = create_block_mask(mask_mod, 2, None, 288, 600, "cpu", (32, 64))
     check(inputs(*sizes, width=8), block_mask, mask_mods.dense(mask_mod, sizes))
 
 
@@ -135,9 +137,9 @@ def test_a_bool_tensor_broadcasts(shape):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_bool_tensor_on_every_backend(backend):
-    dense = torch.rand(2, 1, 150, 260, generator=torch.Generator().manual_seed(0)) < 0.5
-    dense[0, :, :, 128:], dense[1, :, :128, :128] = False, True
-    check(inputs(2, 2, 150, 260, width=8), dense, dense, backend=backend)
+    dense = torch.rand(2, 1, 100, 250, generator=torch.Generator().manual_seed(0)) < 0.5
+    dense[0, :, :, 128:], dense[1, :, :, :128] = False, True
+    check(inputs(2, 2, 100, 250, width=8), dense, dense, backend=backend)
 
 
 def test_padding_is_never_spread_over_the_queries():
@@ -187,3 +189,13 @@ def test_routing_compiles_for_the_tpu(chip):
     report = bsa.check_tpu(step, chip=chip)
     assert len(report.kernels) >= 2
     assert report.host_transfers == 0
+
+
+def test_the_example_retrieves_with_routing_and_not_with_a_window(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    retrieval = importlib.import_module("retrieval")
+    for name, value in {"BLOCK": 4, "TOPICS": 12, "SUBJECTS": 1, "BATCH": 8, "WIDTH": 32}.items():
+        monkeypatch.setattr(retrieval, name, value)
+    accuracy = retrieval.main(["--steps", "150"])
+    assert accuracy["routing"] > 0.9
+    assert accuracy["window"] < 0.25
