@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import torch
-from jax._src import config, core
+from jax._src import config
 from jax._src.lib import _jax
 
 from jax_kernels import compat
@@ -47,18 +47,8 @@ def compile_for(fn: JaxFunction, static: Hashable, target: Target, signature: Si
     with isolation.tracing(target, device):
         arrays = abstract_arrays(signature, compat.single_device_sharding(device))
         # Without keep_unused, a function that reads none of its inputs would not know its device.
-        traced = jax.jit(bind(fn, static, target), keep_unused=True).trace(*arrays)
-        options = compat.compiler_options(target)
-        if target.platform == "cpu" and _has_kernel(traced.jaxpr.jaxpr):
-            # The interpreter is for small tests, where optimising its code takes longer than running it.
-            options |= {"xla_backend_optimization_level": 0}
-        return traced.lower().compile(options)
-
-
-def _has_kernel(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name == "pallas_call" for eqn in jaxpr.eqns) or any(
-        map(_has_kernel, core.subjaxprs(jaxpr))
-    )
+        lowered = jax.jit(bind(fn, static, target), keep_unused=True).lower(*arrays)
+        return lowered.compile(compat.compiler_options(target))
 
 
 _compile = functools.lru_cache(CACHE_SIZE)(compile_for)
