@@ -85,6 +85,8 @@ def logits_and_gradients(model, run, where=slice(None)):
     logits = run(model)[where]
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1))
     logits.backward(weights.to(logits))
+    if logits.is_xla:  # else each read would compile a graph of its own
+        pytest.importorskip("torch_xla").sync()
     grads = {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
     return {"logits": logits.detach().cpu(), **grads}
 

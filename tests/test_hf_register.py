@@ -1,5 +1,8 @@
 """`hf.register`: the user's pattern, what is refused, and what compiles."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
@@ -38,10 +41,9 @@ def same_colour(b, h, q, kv):
 # name: (what builds the mask, the same on Q and KV)
 PATTERNS = {
     "window": (lambda: SPARSE, (KV >= Q - 4) | (KV < 2)),
-    "blocks": (lambda: masks.from_blocks(LAYOUT, 4), LAYOUT[Q // 4, KV // 4]),
-    "mask_mod": (
-        lambda: masks.from_block_indices(LISTS, 4) | masks.from_mask_mod(same_colour),
-        (LISTS[Q // 4] == KV[..., None] // 4).any(-1) | same_colour(0, 0, Q, KV),
+    "blocks and mask_mod": (
+        lambda: masks.from_blocks(LAYOUT, 4) & (masks.from_block_indices(LISTS, 4) | masks.from_mask_mod(same_colour)),
+        LAYOUT[Q // 4, KV // 4] & ((LISTS[Q // 4] == KV[..., None] // 4).any(-1) | same_colour(0, 0, Q, KV)),
     ),
     "BlockMask": (
         lambda: create_block_mask(same_colour, None, None, 64, 64, "cpu", BLOCK_SIZE=16),
@@ -61,7 +63,7 @@ def under(allowed):
     return run
 
 
-@pytest.mark.parametrize("name", ["window", "blocks", "mask_mod", "BlockMask"])
+@pytest.mark.parametrize("name", ["window", "blocks and mask_mod", "BlockMask"])
 def test_a_pattern_counts_from_each_documents_first_real_token(name):
     make, allowed = PATTERNS[name]
     bsa.hf.register(make(), name="sparse")
@@ -231,7 +233,19 @@ def test_kernels_compile_once_for_each_bucket():
 
     compiles(generate(3, 2)), compiles(train(40))
     assert compiles(generate(50, 30)) == compiles(train(77)) == compiles(train(128)) == 0
-    assert compiles(generate(120, 20)) == 1
+    assert compiles(generate(120, 12)) == 1
+
+
+def test_a_forward_leaves_no_tensor_to_the_garbage_collector():
+    model, embeddings = build("llama"), []
+    model.model.embed_tokens.register_forward_hook(lambda module, args, out: embeddings.append(weakref.ref(out)))
+    model(text())  # compiling leaves garbage of its own
+    gc.disable()
+    try:
+        model(text())
+        assert embeddings[1]() is None
+    finally:
+        gc.enable()
 
 
 def test_no_tensor_is_quadratic():

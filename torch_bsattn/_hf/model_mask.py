@@ -60,7 +60,9 @@ class ModelMask(BlockMask):
             'interface, so torch_bsattn cannot serve it; load it with attn_implementation="eager" or "sdpa".'
         )
 
-    __getitem__ = __add__ = __mul__ = __and__ = __or__ = __invert__ = __rsub__ = __torch_function__  # type: ignore[assignment]
+    __getitem__ = __add__ = __mul__ = __and__ = __or__ = __invert__ = __torch_function__  # type: ignore[assignment]
+    # A tensor's operator swallows that TypeError, and then asks us.
+    __radd__ = __rsub__ = __rmul__ = __rand__ = __ror__ = __torch_function__
 
 
 @torch.compiler.disable  # it looks into closures and frames
@@ -97,7 +99,8 @@ def _callers_position_ids() -> Tensor | None:
     transformers never gives them to a mask function, and some models (ModernBERT, GPT-2 before version 5)
     keep them from their attention layers too. Their packed documents would leak.
     """
-    frame: FrameType | None = sys._getframe()
+    # Not this frame: its locals would hold itself, and so every caller's tensors, until a garbage collection.
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         variables = frame.f_locals
         if isinstance(found := variables.get("position_ids"), Tensor):
