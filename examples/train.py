@@ -34,10 +34,11 @@ LONGEST_TWIN = 8192  # tokens; its mask is quadratic
 
 
 class Trainer:
-    def __init__(self, model: LanguageModel, device: torch.device, lr: float, mesh: Any = None) -> None:
-        self.model, self.device, self.mesh = model.to(device), device, mesh
+    def __init__(
+        self, model: LanguageModel, device: torch.device, lr: float, mesh: Any = None, bfloat16: bool = False
+    ) -> None:
+        self.model, self.device, self.mesh, self.bfloat16 = model.to(device), device, mesh, bfloat16
         self.lazy = device.type == "xla"
-        self.bfloat16 = self.lazy and has_tpu()
         self.optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95), capturable=self.lazy)
 
     def load(self, batch: Tensor) -> list[Tensor]:
@@ -203,7 +204,8 @@ def build(args: argparse.Namespace) -> tuple[Trainer, Trainer]:
     torch.manual_seed(args.seed % 2**64)
     model = LanguageModel(args.layers, args.heads, args.length, args.window, **sharding)
     twin = Trainer(DenseTwin(model), torch.device("cpu"), args.lr)
-    return Trainer(model, device, args.lr, mesh), twin
+    for_tpu = device.type == "xla" and (args.check_tpu is not None or has_tpu())
+    return Trainer(model, device, args.lr, mesh, bfloat16=for_tpu), twin
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import sys
 from collections import Counter
 
 import pytest
@@ -15,6 +16,8 @@ from torch_xla.experimental.scan_layers import scan_layers
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 import torch_bsattn as bsa
+from tests import hf_models
+from tests.isolated import ROOT
 from tests.reference import check, inputs, positions, with_gradients
 from torch_bsattn import _dropout, masks
 
@@ -22,6 +25,7 @@ RING = xs.Mesh([0, 1, 3, 2], (2, 2), ("x", "y"))  # the order of a real 2x2 slic
 LINE = xs.Mesh([0, 1, 2, 3], (4,), ("data",))
 SEQUENCE = (None, None, ("x", "y"), None)
 MIB = 1 << 20
+LAYOUT = torch.arange(8) % 3 != (torch.arange(8)[:, None] + 1) % 3
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +77,15 @@ class TestResults:
         q, kv = positions(160)
         allowed = torch.stack([(same(ids) & (kv <= q))[b, :, n : n + 32] for b, n in enumerate(offsets)])
         check_sharded(((1, 0), None, None, None), inputs(4, 1, 32, 160), mask, allowed)
+
+    def test_heads_over_two_axes_with_a_score_mod_for_each(self):
+        slopes = torch.linspace(0.01, 0.2, 8)
+        q, kv = positions(48)
+        options = {
+            "score_mod": lambda score, b, h, q_idx, kv_idx: score + slopes[h] * (kv_idx - q_idx),
+            "modify": lambda scores: scores + slopes[:, None, None] * (kv - q),
+        }
+        check_sharded((None, ("x", "y"), None, None), inputs(1, 8, 48, kv_heads=4), masks.causal(), kv <= q, **options)
 
     def test_gathered_keys_and_mirrored_queries(self):
         ids, layout = random_ids(1, 512), random_layout(2, 8, 8)
@@ -164,7 +177,9 @@ class Layer(nn.Module):
     def __init__(self, **options):
         super().__init__()
         self.qkv = nn.Linear(32, 96)
-        self.attention = bsa.BlockSparseAttention(masks.sliding_window(left=9), **options)
+        self.attention = bsa.BlockSparseAttention(
+            masks.sliding_window(left=9) & masks.from_blocks(LAYOUT, 8), **options
+        )
 
     def forward(self, x):
         query, key, value = self.qkv(x).unflatten(2, (3, 2, 16)).transpose(1, 3).unbind(2)
@@ -211,11 +226,41 @@ class TestWithTorchXla:
         got = gradients(lambda x: scan_layers(model, x), model, sharded(x, ("x", "y", None)))
         torch.testing.assert_close(got, expected)
 
+    def test_scan_layers_refuses_dropout_which_it_would_repeat_in_every_layer(self):
+        with pytest.raises(ValueError, match="same random numbers"):
+            scan_layers([Layer(dropout_p=0.5, mesh=LINE).to("xla")], torch.ones(4, 64, 32).to("xla"))
+
     def test_compile_after_pickling(self):
         model, x, expected = twins(1, mesh=RING, partition_spec=("x", "y", None, None))
         model[0].attention = copy.deepcopy(pickle.loads(pickle.dumps(model[0].attention)))
         run = torch.compile(model, backend="openxla", fullgraph=True)
         torch.testing.assert_close(gradients(run, model, sharded(x, ("x", None, None))), expected)
+
+
+class TestModels:
+    def test_a_transformers_model_exchanges_only_its_windows_halo(self):
+        bsa.hf.register(name="sharded", mesh=RING, partition_spec=("x", None, "y", None))
+        ids, rows = hf_models.text(), ([13, 27], [22, 18])
+
+        def run(model):
+            inputs = [sharded(x, ("x", "y")) for x in (ids, hf_models.positions_of(*rows))]
+            logits = model(inputs[0], position_ids=inputs[1], use_cache=False).logits
+            graph = torch_xla._XLAC._get_xla_tensors_hlo([logits])
+            assert "collective-permute" in graph
+            assert "all-gather" not in graph
+            return logits
+
+        ours, eager = (hf_models.build("mistral", name, num_hidden_layers=1) for name in ("sharded", "eager"))
+        got = hf_models.logits_and_gradients(ours.to("xla"), run)
+        hf_models.assert_matches(got, eager, hf_models.one_by_one(ids, rows))
+
+    def test_the_example_on_a_mesh_matches_its_dense_twin(self, capsys):
+        sys.path.insert(0, str(ROOT / "examples"))
+        import train
+
+        flags = "--mesh batch=2,sequence=2 --length 256 --window 48 --layers 1 --heads 1 --steps 2"
+        train.main([*flags.split(), "--text", str(ROOT / "examples/model.py")])
+        assert "the first 2 steps match the dense twin" in capsys.readouterr().out
 
 
 def attend(batch=4, heads=4, kv_heads=4, q_len=8, kv_len=8, device="xla", **options):

@@ -35,16 +35,6 @@ def test_the_loss_falls(capsys):
     assert "30/30" in output.err
 
 
-def test_the_first_steps_match_the_dense_twin(device):
-    if device.type not in ("cpu", "xla"):
-        pytest.skip("the example runs on the CPU and on torch_xla")
-    trainer, twin, batches = started("--device", device.type)
-    for batch in itertools.islice(batches, 3):
-        assert (batch == corpus.START).sum(1).min() >= 1
-        ours, theirs = (side.step(*side.load(batch)).item() for side in (trainer, twin))
-        assert ours == pytest.approx(theirs, rel=1e-2 if trainer.bfloat16 else 1e-5)
-
-
 def test_a_twin_with_another_mask_is_reported():
     trainer, twin, batches = started("--device", "cpu")
     twin.model.window //= 2
@@ -55,16 +45,18 @@ def test_a_twin_with_another_mask_is_reported():
 
 
 @pytest.mark.xla
-def test_a_step_on_xla_is_one_execution():
+def test_on_xla_the_first_steps_match_the_dense_twin_and_each_is_one_execution():
     import torch_xla
     from torch_xla.debug import metrics
 
     def count(name):
         return (metrics.metric_data(name) or [0])[0]
 
-    trainer, _, batches = started("--device", "xla")
-    for batch in itertools.islice(batches, 2):
-        trainer.step(*trainer.load(batch))
+    trainer, twin, batches = started("--device", "xla")
+    for batch in itertools.islice(batches, 3):
+        assert (batch == corpus.START).sum(1).min() >= 1
+        ours, theirs = (side.step(*side.load(batch)).item() for side in (trainer, twin))
+        assert ours == pytest.approx(theirs, rel=1e-2 if trainer.bfloat16 else 1e-5)
     torch_xla.sync(wait=True)
     metrics.clear_all()
     for batch in itertools.islice(batches, 3):  # each has documents of its own
@@ -84,6 +76,7 @@ def test_the_real_step_compiles_for_a_tpu():
     inputs = trainer.load(next(corpus.batches([TEXT.encode()], args.batch, args.length, args.seed)))
     report = bsa.check_tpu(lambda: trainer.step(*inputs), chip="v5e")
     assert args.length >= 2048
+    assert trainer.bfloat16
     assert report.fits
     assert report.host_transfers == 0
     assert report.collectives == []

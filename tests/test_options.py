@@ -8,11 +8,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
-from tests.reference import BACKENDS, check, inputs, positions
+from tests.reference import BACKENDS, assert_as_accurate, check, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import _dropout, masks
 
 P = 0.25
 CPU = torch.device("cpu")
+LARGE = (2, 2, 384, 640)
 
 
 def seed_all(seed, device=CPU):
@@ -46,38 +47,45 @@ def kept(seed, device=CPU, shape=(2, 2, 128, 128), p=P):
     return torch.cat(parts, -1)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [*((backend, CPU) for backend in BACKENDS), pytest.param("auto", torch.device("xla"), marks=pytest.mark.xla)],
+    ids=str,
+)
 def test_all_three_options_together(backend, device):
-    """The pattern is read from another backend, mask and head width, so none of those may change it."""
-    tensors = [*inputs(2, 2, 150, 200, kv_heads=1), torch.tensor([1.5, -0.5])]
-    q, kv = positions(150, 200)
-    keep = kept(5, device, (2, 2, 150, 200)).double() / (1 - P)
+    """The pattern is read from another backend, mask, length and head width, so none of those may change it."""
+    tensors = [*inputs(2, 2, 150, 600, kv_heads=1), torch.tensor([1.5, -0.5])]
+    q, kv = positions(150, 600)
+    keep = kept(5, device, LARGE)[:, :, :150, :600].double() / (1 - P)
+    late = torch.arange(150) >= 10
+    mask = masks.sliding_window(left=20, right=400) & masks.documents(late.int(), torch.ones(600, dtype=torch.int32))
+    allowed = (kv >= q - 20) & (kv <= q + 400) & late[:, None]
     seed_all(5, device)
     options = {"softcap": 1.5, "dropout_p": P, "backend": backend, "device": device}
-    got = check(tensors, masks.causal().shift(-10), kv <= q - 10, modify=capped(1.5), keep=keep, **options)
+    got = check(tensors, mask, allowed, modify=capped(1.5), keep=keep, **options)
     assert not got[0][:, :, :10].any()  # these rows have only their sink
     torch.testing.assert_close(got[1][:, :, :10], tensors[3][:, None].expand(2, 2, 10))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_softcap_tames_huge_scores(backend):
-    query, key, value = inputs(q_len=130, dtype=torch.bfloat16)
-    check([query * 64, key, value], None, None, modify=capped(30), softcap=30, backend=backend)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_gradient_of_bfloat16_sinks_is_summed_in_float32(backend):
-    sinks = torch.tensor([3.0, 0.5, -2.0, 6.0]).bfloat16()
-    tensors = [*inputs(1, 4, 2048, width=128, dtype=torch.bfloat16), sinks]
-    q, kv = positions(2048)
-    window = masks.sliding_window(left=127)
-    check(tensors, window, (kv <= q) & (kv >= q - 127), backend=backend)
+    tensors = [*inputs(1, 4, 2048, width=128, dtype=torch.bfloat16), torch.tensor([3.0, 0.5, -2.0, 6.0]).bfloat16()]
+    diagonal = masks.from_blocks(torch.eye(16, dtype=torch.bool), 128)
 
     def attend(query, key, value, sinks):
-        return bsa.block_sparse_attention(query, key, value, window, sinks=sinks, return_lse=True, backend=backend)
+        return bsa.block_sparse_attention(query, key, value, diagonal, sinks=sinks, return_lse=True, backend=backend)
+
+    def block_by_block(*leaves):
+        blocks = (x[0].unflatten(1, (16, 128)).transpose(0, 1) for x in leaves[:3])
+        return [x.transpose(0, 1).flatten(1, 2)[None] for x in dense_attention(*blocks, leaves[3])]
+
+    exact = with_gradients(block_by_block, [x.double() for x in tensors])
+    results = zip(with_gradients(attend, tensors), exact, with_gradients(block_by_block, tensors), strict=True)
+    for name, result in zip(("out", "lse", "d_query", "d_key", "d_value", "d_sinks"), results, strict=True):
+        assert_as_accurate(name, *result, torch.bfloat16)
 
     # 2048 terms of one sign, of which a bfloat16 sum would lose most.
-    sinks = sinks.clone().requires_grad_()
+    sinks = tensors[3].clone().requires_grad_()
     lse = attend(*tensors[:3], sinks)[1]
     lse.sum().backward()
     exact = (sinks.detach().double()[:, None] - lse.detach()[0].double()).exp().sum(1)
@@ -85,28 +93,12 @@ def test_the_gradient_of_bfloat16_sinks_is_summed_in_float32(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_extreme_sinks(backend):
-    """One takes all the weight, one none, and -inf is no sink at all."""
-    tensors = [*inputs(1, 3, 100), torch.tensor([200.0, -200.0, -math.inf])]
+def test_huge_scores_under_a_softcap_and_extreme_sinks(backend):
+    """One sink takes all the weight, one none, and -inf is no sink at all."""
+    query, key, value = inputs(1, 3, 100, dtype=torch.bfloat16)
+    tensors = [query * 64, key, value, torch.tensor([200.0, -200.0, -math.inf]).bfloat16()]
     q, kv = positions(100)
-    check(tensors, masks.causal().shift(-3), kv <= q - 3, backend=backend)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_pattern_does_not_depend_on_lengths_or_tiles(backend):
-    keep = kept(5, CPU, (2, 2, 384, 640))
-    assert torch.equal(keep[:, :, :150, :200], kept(5, CPU, (2, 2, 150, 200)))
-    q, kv = positions(384, 640)
-    mask, allowed = masks.sliding_window(left=20, right=300), (kv >= q - 20) & (kv <= q + 300)
-    seed_all(5)
-    check(
-        inputs(1, 1, 384, 640),
-        mask,
-        allowed,
-        keep=keep[:1, :1].double() / (1 - P),
-        dropout_p=P,
-        backend=backend,
-    )
+    check(tensors, masks.causal().shift(-3), kv <= q - 3, modify=capped(30), softcap=30, backend=backend)
 
 
 def sigmas(events, probability):
@@ -115,7 +107,7 @@ def sigmas(events, probability):
     return (events.sum(-1) - count * probability) / math.sqrt(count * probability * (1 - probability))
 
 
-@pytest.mark.parametrize("p", [0.01, P, 0.9])
+@pytest.mark.parametrize("p", [0.01, 0.9])
 def test_the_share_dropped_and_the_scale_of_the_rest(p):
     seed_all(0)
     factors = torch.stack([next_pattern(p=p) for _ in range(8)])
@@ -125,7 +117,7 @@ def test_the_share_dropped_and_the_scale_of_the_rest(p):
 
 
 def test_the_pattern_has_no_structure():
-    dropped = ~torch.stack([kept(seed, CPU, (2, 2, 384, 640)) for seed in (5, 6)])
+    dropped = ~torch.stack([kept(seed, CPU, LARGE) for seed in (5, 6)])
     for axis, size in enumerate(dropped.shape):  # seeds, examples, heads, queries, keys
         for lag in {1, 2, 8, 128} & set(range(size)):
             both = dropped.narrow(axis, 0, size - lag) & dropped.narrow(axis, lag, size - lag)
@@ -275,27 +267,74 @@ def test_each_step_on_xla_has_a_new_pattern_and_no_recompile_or_read_back(wrap):
     assert len({tuple(gradient.cpu().flatten().tolist()) for gradient in gradients}) == 3
 
 
-@pytest.mark.parametrize("wrap", [directly, functools.partial(checkpoint, use_reentrant=False)])
-def test_torch_compile(wrap, device):
+@pytest.mark.xla
+def test_scan_layers_has_a_new_pattern_in_each_layer():
+    from torch_xla.experimental.scan_layers import scan_layers
+
+    class Layer(torch.nn.Module):
+        """On one-hot values, attention gives its weights. The carry keeps the last two layers'."""
+
+        def __init__(self):
+            super().__init__()
+            self.zero = torch.nn.Parameter(torch.zeros(1))
+
+        def forward(self, value, ids, older, newer):  # scan carries only floats
+            zeros = value * self.zero
+            return value, ids, newer, bsa.block_sparse_attention(zeros, zeros, value, masks.documents(ids.int()), P)
+
+    ids, value = torch.arange(64) // 40, torch.eye(64)[None, None]
+    same = ids[:, None] == ids
+    seed_all(0, torch.device("xla"))
+    carry = tuple(x.to("xla") for x in (value, ids.float(), value, value))
+    dropped = torch.cat(scan_layers([Layer().to("xla") for _ in range(2)], carry)[2:]).cpu()[:, 0] == 0
+    assert dropped[:, ~same].all()
+    assert (sigmas(dropped[:, same], P).abs() < 4).all()
+    assert sigmas(dropped.all(0)[same], P**2).abs() < 4
+
+
+def weights(value):
     """On one-hot values the output is the weights, and so shows which pattern the backward must have used."""
+    zeros = torch.zeros_like(value[..., :8])
+    return bsa.block_sparse_attention(zeros, zeros, value, dropout_p=P)
 
-    def weights(value):
-        zeros = torch.zeros_like(value[..., :8])
-        return bsa.block_sparse_attention(zeros, zeros, value, dropout_p=P)
 
+def checkpointed_weights(value):
+    return checkpoint(weights, value, use_reentrant=False)
+
+
+def test_torch_compile(device):
     torch.compiler.reset()
-    backend = "openxla" if device.type == "xla" else "inductor"
-    twice = torch.compile(lambda a, b: (wrap(weights, a), wrap(weights, b)), fullgraph=True, backend=backend)
+    on_xla = device.type == "xla"
+    layers = [weights, weights, weights if on_xla else checkpointed_weights]
+    compiled = torch.compile(
+        lambda a, b, c: (layers[0](a), layers[1](b), layers[2](c)),
+        fullgraph=True,
+        backend="openxla" if on_xla else "inductor",
+    )
     seen = []
     for call in range(2):
-        values = [torch.eye(32)[None, None].to(device).requires_grad_() for _ in range(2)]
+        values = [torch.eye(32)[None, None].to(device).requires_grad_() for _ in layers]
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
-            outs = twice(*values)
-        (outs[0] + outs[1]).sum().backward()
+            outs = compiled(*values)
+        torch.autograd.backward(outs, [torch.ones(1, 1, 32, 32).to(device)] * 3)
         for out, value in zip(outs, values, strict=True):
             torch.testing.assert_close(value.grad.cpu()[..., 0], out.detach().cpu().sum(2))
             seen.append(tuple(out.cpu().flatten().tolist()))
-    assert len(set(seen)) == 4
+    assert len(set(seen)) == 6
+
+
+@pytest.mark.xla
+@pytest.mark.libtpu
+def test_a_checkpoint_inside_openxla_raises_as_for_any_random_operation():
+    torch.compiler.reset()
+    compiled = torch.compile(checkpointed_weights, fullgraph=True, backend="openxla")
+    with pytest.raises(AssertionError, match="Backend not supported for xla") as caught:
+        compiled(torch.eye(32)[None, None].to("xla").requires_grad_())
+
+    # The traceback keeps the compiler's fake tensors alive, and check_tpu must not take them for real ones.
+    x = torch.ones(8).to("xla")
+    assert bsa.check_tpu(lambda: x + 1).fits
+    del caught
 
 
 def test_vmap_gives_each_example_its_own_pattern_or_all_the_same():

@@ -32,11 +32,25 @@ def draw_seed(device: torch.device) -> Tensor:
     """int32 [2]. It is a value of the graph, so a new one never recompiles."""
     if torch.compiler.is_compiling():  # the compiler does its own recomputing
         return _random_words(device)
+    _refuse_sharded_scan(device)
     key = device, _ticket()
     if torch._C._current_graph_task_id() == -1:  # no backward is running
         _remember(key, _xla_state(device))
         return _random_words(device)
     return _replay(device, _draws.get(key))
+
+
+def _refuse_sharded_scan(device: torch.device) -> None:
+    """scan traces one layer on fake tensors. Under SPMD it then fails to find the seed that it should vary."""
+    if device.type != "xla" or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+        return
+    from torch_bsattn._transports import spmd
+
+    if spmd.is_on():
+        raise ValueError(
+            "under SPMD, torch_xla's scan gives every layer the same random numbers, so dropout would drop the "
+            "same pairs in each; pass dropout_p=0, or call the layers in a loop."
+        )
 
 
 def _random_words(device: torch.device) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bsattn import _arguments, _checks, _dropout, _score_mod, _sharding, _transports, masks
+from torch_bsattn import _arguments, _checks, _dropout, _ops, _score_mod, _sharding, _transports, masks
 from torch_bsattn._autograd import Attention
 from torch_bsattn._mask import Mask
 from torch_bsattn._mask_inputs import as_mask
-from torch_bsattn._operands import prepare
+from torch_bsattn._operands import Operand, Sizes, prepare
 
 
 def block_sparse_attention(
@@ -71,7 +71,7 @@ def block_sparse_attention(
     mask = intersect(as_mask(attn_mask), masks.causal() if _arguments.flag("is_causal", is_causal) else None)
     mask_source, mask_operands = ("true", ()) if mask is None else (mask._source, mask._operands)
     mod_source, mod_operands = _score_mod.lower(score_mod, query.device)
-    operands = prepare(mask_operands + mod_operands, sizes, query.device)
+    operands = _snapshots(mask_operands + mod_operands, sizes, query.device)
     if dropout_p:
         operands.append(_dropout.draw_seed(query.device))
 
@@ -83,6 +83,7 @@ def block_sparse_attention(
         dropout_p,
         backend,
         placement,
+        _ops.mark_bools(operands),
     )
     arguments = (static, query, *_distinct(query, key, value), sinks, *operands)
     if torch.compiler.is_dynamo_compiling() and not _needs_gradient(query, key, value, sinks):
@@ -97,6 +98,18 @@ def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
     if first is None:
         return second
     return first if second is None else first & second
+
+
+def _snapshots(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
+    """`scan_layers` traces on fake tensors, and fakes only parameters and buffers. A mask's become constants."""
+    mode = None if torch.compiler.is_compiling() else torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    if mode is None:
+        return prepare(operands, sizes, device)
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        return prepare(operands, sizes, device)
+    finally:
+        mode.allow_non_fake_inputs = allowed
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:

@@ -13,11 +13,18 @@ from torch_bsattn import _sharding, _transports
 from torch_bsattn._flex import lowering
 from torch_bsattn._operands import Sizes
 
-# The fields of `ops.Options`, but for `has_sinks`, and what `_sharding.place` gives.
-_STATIC = "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend, str placement"
+# The fields of `ops.Options`, but for `has_sinks`; what `_sharding.place` gives; what `mark_bools` gives.
+_STATIC = (
+    "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend, str placement, str bools"
+)
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 _EXTRAS = "Tensor? sinks, Tensor[] operands"
 _RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse"
+
+
+def mark_bools(operands: Sequence[Tensor]) -> str:
+    """torch_xla's scan multiplies its inputs by 1, so a traced graph may get int64 where it was promised bool."""
+    return "".join(["b" if operand.dtype == torch.bool else "-" for operand in operands])
 
 
 def _call(
@@ -27,7 +34,8 @@ def _call(
     operands: list[Tensor],
     static: Any,
 ) -> tuple[Tensor, ...]:
-    *fields, placement = static
+    *fields, placement, bools = static
+    operands = [x.bool() if mark == "b" else x for x, mark in zip(operands, bools, strict=True)]
     options = ops.Options(*fields, has_sinks=sinks is not None)  # type: ignore[misc]
     options, operands = _lowered(options, tensors[0], tensors[1], operands)
     inputs = [*tensors, *([] if sinks is None else [sinks]), *operands]

@@ -24,15 +24,20 @@ def tensors_among(objects: Iterable[Any], *device_types: str) -> list[torch.Tens
     """The tensors that hold data of their own on these devices, and their gradients."""
     tensors = {}
     for tensor in objects:
-        if not issubclass(type(tensor), torch.Tensor):
-            continue
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not _is_plain(tensor):
             continue
         with torch._C.DisableTorchFunction():
             if tensor.device.type not in device_types or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
                 continue
+            if torch._is_functional_tensor(tensor) and not _is_plain(torch._from_functional_tensor(tensor)):
+                continue  # a compiler's wrapper around a fake tensor
             tensor._fix_weakref()  # C++ may own this object alone, and must now share it
             tensors[id(tensor)] = tensor
             if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
                 tensors[id(tensor.grad)] = tensor.grad
     return list(tensors.values())
+
+
+def _is_plain(tensor: Any) -> bool:
+    kind = type(tensor)
+    return issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
