@@ -19,7 +19,7 @@ from typing import Any
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from jax._src import hardware_utils
+from jax._src import hardware_utils  # noqa: E402
 
 HAS_TPU = hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0  # looks at the PCI bus only
 if not HAS_TPU:

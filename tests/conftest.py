@@ -1,5 +1,6 @@
 """The environment, markers and fixtures of every test. `make test-tpu` sets BSATTN_TEST_TPU=1."""
 
+import gc
 import importlib.util
 import os
 
@@ -12,9 +13,13 @@ else:
     os.environ["PJRT_DEVICE"] = "CPU"
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # else libtpu asks a cloud metadata server what host this is
 os.environ["JAX_PLATFORMS"] = "cpu"  # for the tests' own use of JAX; the library does not need it
+if not ON_TPU:  # the tests' programs are tiny, so optimising their machine code takes longer than running it
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+
+torch.set_num_threads(1)  # its idle threads spin, and starve the other workers
 
 INSTALLED = {
     "xla": importlib.util.find_spec("torch_xla") is not None,
@@ -45,7 +50,20 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: skipped where {name} is not available")
 
 
+def pytest_collection_finish():
+    """Tracing makes millions of short-lived objects; spare the collector its walks over all that was imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+def _is_pointless(item):
+    """No one would interpret the GPU's kernels in torch_xla's graph, or the TPU's on a GPU."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return (given.get("device"), given.get("backend")) in (("xla", "pallas_gpu"), ("cuda", "pallas_tpu"))
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_pointless(item)]
     for item in items:
         for name, installed in INSTALLED.items():
             if not installed and item.get_closest_marker(name):

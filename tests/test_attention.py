@@ -109,7 +109,7 @@ def test_two_spellings_of_causal(backend, device):
 
 def test_large_logits(backend, device):
     """The online softmax rescales as the maximum moves, and the scale is applied in float32."""
-    query, key, value = inputs(1, 1, 128, 600)
+    query, key, value = inputs(1, 1, 128, 600, dtype=BF16)
     check([query * 40, key, value], None, None, backend=backend, device=device)
 
 

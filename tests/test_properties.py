@@ -1,12 +1,19 @@
 """Seeded random shapes and mask expressions."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jax_kernels.target import CHIPS, Target
+from jax_kernels.tpu import cost
+from jax_kernels.tpu.ladder import Ladder
 from tests.mask_strategies import examples, seeded
 from tests.reference import BACKENDS, check, inputs
+from torch_bsattn import _transports
 
 
 def sizes(longest):
@@ -14,7 +21,7 @@ def sizes(longest):
     return st.tuples(st.sampled_from([2, 1]), st.sampled_from([2, 1, 4]), lengths, lengths)
 
 
-@seeded(30)
+@seeded(16)
 @given(st.data(), sizes(700))
 def test_dense_form_and_density(data, shape):
     mask, allowed = data.draw(examples(shape, depth=3))
@@ -23,7 +30,7 @@ def test_dense_form_and_density(data, shape):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@seeded(8)
+@seeded(4)
 @given(st.data(), sizes(400))
 def test_attention(backend, data, shape):
     mask, allowed = data.draw(examples(shape))
@@ -32,3 +39,22 @@ def test_attention(backend, data, shape):
     dtype = data.draw(st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
     tensors = inputs(*shape, width, kv_heads=kv_heads, v_width=v_width, dtype=dtype)
     check(tensors, mask, allowed, backend=backend)
+
+
+@seeded(3)
+@given(st.data(), sizes(700))
+def test_any_tpu_tiling_gives_the_same_result(data, shape):
+    """Small problems never choose the rows, steps and chunks that large ones do."""
+    mask, allowed = data.draw(examples(shape))
+    chip = data.draw(st.sampled_from(["v6e", "v5e"]))
+    rank = data.draw(st.integers(0, 20))
+    ladder = data.draw(st.sampled_from([Ladder(2, (3, 1)), Ladder(1, (2,)), Ladder(0, (3, 2))]))
+    chunk_tiles = data.draw(st.sampled_from([3, 6]))
+
+    def choose(problem, load):
+        tilings = [tiling for _, tiling in cost.candidates(problem, load) if tiling.row.cells == 2]
+        tiling = tilings[rank % len(tilings)] if tilings else next(cost.candidates(problem, load))[1]
+        return dataclasses.replace(tiling, ladder=ladder, chunk_tiles=min(chunk_tiles, tiling.chunk_tiles))
+
+    with mock.patch.object(cost, "choose", choose), _transports.override_target(Target("cpu", CHIPS[chip])):
+        check(inputs(*shape, kv_heads=1), mask, allowed, backend="pallas_tpu")

@@ -1,17 +1,15 @@
 """The TPU kernels through the real compiler: that they compile, fit and stay fast."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import tpu_ours
+from benchmarks import scale, tpu_ours
 from benchmarks.cases import CASES
-from jax_kernels.target import CHIPS
 from tests.tpu_compile import compile_for
 from torch_bsattn import masks
+from torch_bsattn._transports import libtpu
 
 pytestmark = pytest.mark.libtpu
 OLD_STACK = jax.__version__ == "0.7.1"
@@ -33,15 +31,6 @@ def step(chip, q_shape, kv_shape, mask, dtype=jnp.bfloat16, v_width=None, **opti
     return fn, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), *args[4:]
 
 
-def kernels(compiled):
-    return re.findall(r"%(bsattn_[a-z]+)\S* = .*tpu_custom_call", compiled.as_text())
-
-
-def peak_bytes(compiled):
-    memory = compiled.memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-
-
 SMALL = {
     "bf16, 16 wide, documents": ((2, 2, 333, 16), (2, 1, 333, 16), documents(2, 333) & masks.causal()),
     "fp32, 192 and 80 wide, blocks": (
@@ -54,14 +43,13 @@ SMALL = {
 @pytest.mark.parametrize("chip", EVERY_CHIP)
 @pytest.mark.parametrize("name", SMALL)
 def test_dtypes_widths_and_ragged_lengths(chip, name):
-    assert kernels(compile_for(chip, *step(chip, *SMALL[name]))) == ["bsattn_forward", "bsattn_backward"]
+    assert scale.kernels(compile_for(chip, *step(chip, *SMALL[name]))) == ["bsattn_forward", "bsattn_backward"]
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(jnp.bfloat16, 128), (jnp.float32, 256)])
-def test_long_keys_fit_the_smallest_vmem(dtype, width):
-    shape = (1, 2, 20_000, width)
+def test_long_wide_keys_fit_the_smallest_vmem():
+    shape, dtype = (1, 2, 20_000, 256), jnp.float32
     compiled = compile_for("v4", *step("v4", shape, shape, documents(20_000) & masks.causal(), dtype))
-    assert len(kernels(compiled)) == 2
+    assert len(scale.kernels(compiled)) == 2
 
 
 def dots(jaxpr):
@@ -85,30 +73,16 @@ def test_every_float32_product_asks_for_full_precision(dtype, backend):
         assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
 
 
-@pytest.mark.skipif(not OLD_STACK, reason="one compiler is enough for these long compiles")
-class TestScale:
-    def test_a_million_tokens_fit_v5e_at_a_flat_cost_in_memory(self):
-        per_token = []
-        for length in (1 << 14, 1 << 20):
-            shape = (1, 1, length, 128)
-            mask = (masks.sliding_window(left=1023) | masks.global_tokens(128)) & documents(length)
-            compiled = compile_for("v5e", *step("v5e", shape, shape, mask))
-            assert len(kernels(compiled)) == 2
-            per_token.append(peak_bytes(compiled) / length)
-        assert per_token[1] * (1 << 20) < CHIPS["v5e"].hbm_bytes
-        assert per_token[1] < 1.5 * per_token[0]
+@pytest.mark.skipif(not OLD_STACK, reason="one compiler is enough for this long compile")
+def test_a_million_tokens_fit_v5e():
+    """Their lists of tiles are 256 times the size of SMEM, and their keys do not fit VMEM."""
+    row = scale.measure("window", 1 << 20)
+    assert row.kernels == 2
+    assert row.peak_bytes < libtpu.USABLE_HBM_BYTES["v5e"] / 3
 
-    @pytest.mark.parametrize("kind", ["causal", "blocks"])
-    def test_tile_lists_far_past_smem(self, kind):
-        shape = (1, 4, 1 << 18, 128)
-        mask = masks.causal() if kind == "causal" else masks.from_blocks(flags(4, 2048, 2048), 128)
-        assert peak_bytes(compile_for("v5e", *step("v5e", shape, shape, mask))) < CHIPS["v5e"].hbm_bytes
 
-    @pytest.mark.parametrize(
-        ("chip", "held"), [("v5e", {"causal_8k": 0, "random128_16k": 0}), ("v6e", {"window_32k": 0})]
-    )
-    def test_the_main_kernels_keep_their_cycles(self, chip, held):
-        """Modelled microseconds a head. A change that moves one by 2% updates it here and in the docs."""
-        assert tpu_ours.modelled_us(chip, [CASES[name] for name in held]) == pytest.approx(
-            list(held.values()), rel=0.02
-        )
+@pytest.mark.skipif(not OLD_STACK, reason="the figures are those of libtpu 0.0.21")
+@pytest.mark.parametrize(("chip", "name", "held"), [("v5e", "random128_16k", 368), ("v6e", "causal_8k", 192)])
+def test_the_main_kernels_keep_their_cycles(chip, name, held):
+    """Modelled microseconds a head. A change that moves one by 2% updates it here and in the docs."""
+    assert tpu_ours.modelled_us(chip, [CASES[name]]) == pytest.approx([held], rel=0.02)

@@ -24,6 +24,7 @@ _SAMPLED_TILES = 1 << 19
 _PADDING_CYCLES = 200  # for each strip, to copy the queries into a longer array
 # What compiling one cell fewer is worth: a share of the run time, plus cycles of one call.
 _CODE_SHARE, _CODE_CYCLES = 2e-4, 200
+_INTERPRETED_CODE_CYCLES = 1500  # the interpreter spends its time compiling
 
 
 class Rates(NamedTuple):
@@ -95,8 +96,10 @@ def _best_for(
     rates = _RATES[chip.mxu_width, load.backward]
     prices = np.stack([rates.cycles(sizes, row, load.work, operations) for operations in (always, masking)])
 
+    code_cycles = _CODE_CYCLES if problem.target.platform == "tpu" else _INTERPRETED_CODE_CYCLES
+
     def with_code(cycles: float, tiles: int) -> float:
-        return cycles * (1 + _CODE_SHARE * tiles * row.cells) + _CODE_CYCLES * tiles * row.cells
+        return cycles + (cycles * _CODE_SHARE + code_cycles) * tiles * row.cells
 
     price, ladder = best_ladder(full, count, prices * repeats, with_code)
     strips = ceil_div(scope.q_len, CELL)
