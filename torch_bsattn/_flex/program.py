@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 POSITIONS = ("b", "h", "q", "kv")
 SHORT = 64  # elements; a longer tensor is never spelled out
@@ -83,6 +84,10 @@ class Program:
 
     def examples(self, layouts: Sequence[Layout]) -> dict[str, Any]:
         """Every value as a meta tensor, which has its shape and dtype. Positions are int64, as in `create_mask`."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():  # torchax's would narrow them
+            return self._examples(layouts)
+
+    def _examples(self, layouts: Sequence[Layout]) -> dict[str, Any]:
         meta = torch.device("meta")
         given = self.captured([torch.empty(shape, dtype=dtype, device=meta) for shape, dtype in layouts])
         given.update({name: torch.empty((), dtype=torch.int64, device=meta) for name in POSITIONS})

@@ -193,7 +193,7 @@ for _name in (*[f"__{name}__" for name in _OTHER], "__setitem__", *_READS_VALUES
 
 
 class _Indexing(TorchFunctionMode):
-    """torch.compile looks for no symbol inside an index such as `ids[b, q]`, unless a mode is on."""
+    """Shows us `ids[b, q]`, in which torch.compile would look for no symbol, before any other mode sees it."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -250,8 +250,6 @@ def _check_callable(kind: str, fn: Any, parameters: str) -> None:
 
 
 def _call(fn: Callable[..., Any], arguments: list[Symbol]) -> Any:
-    if not torch.compiler.is_compiling():
-        return fn(*arguments)
     with _Indexing():
         return fn(*arguments)
 
@@ -320,8 +318,7 @@ def _describe(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]
 
 @functools.lru_cache(256)
 def _layout_of_result(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]:
-    with torch._C.DisableTorchFunction():
-        return program.parse(text).layout_of_result(layouts)
+    return program.parse(text).layout_of_result(layouts)
 
 
 def _teach_dynamo_inversion() -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ from torch_bsattn._operands import Sizes
 # Elements at a time. A lazy graph fuses each chunk, and grows with their number.
 _CHUNK = {"cpu": 1 << 22}
 _LAZY_CHUNK = 1 << 27
+_VMAP_KEYS = ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode")
+
+
+@contextlib.contextmanager
+def _vmap_allowed() -> Iterator[None]:
+    """A dispatch mode, such as a FLOP counter's or the compiler's, runs our operator with functorch shut off."""
+    with contextlib.ExitStack() as stack:
+        for name in _VMAP_KEYS:
+            key = torch._C._parse_dispatch_key(f"FuncTorch{name}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))  # type: ignore[arg-type]
+        yield
 
 
 class Replay:
@@ -73,7 +85,8 @@ class Replay:
         mapped = scalar
         for axes in ((None, None, None, 0), (None, None, 0, None), (None, 0, None, None), (0, None, 0, None)):
             mapped = torch.vmap(mapped, axes)
-        return mapped(b, h, q, kv)
+        with _vmap_allowed():
+            return mapped(b, h, q, kv)
 
     def _bits(self, name: str) -> Tensor:
         """int32 [B or 1, H or 1, q_len, words]: key `kv` is bit `kv % 32` of word `kv // 32`."""
@@ -95,6 +108,6 @@ class Replay:
         def packed(first: int) -> Tensor:
             pairs = self._at(name, first, min(first + rows, q_len)).flatten(3).to(torch.int32)
             pairs = F.pad(pairs, (0, -kv_len % WORD)).unflatten(3, (words, WORD))
-            return (pairs * weights).sum(-1, dtype=torch.int32)
+            return (pairs * weights).sum(-1, dtype=torch.int32).int()  # torchax ignores the dtype
 
         return torch.cat([packed(first) for first in range(0, q_len, rows)], 2)
