@@ -1,10 +1,12 @@
 """Run by test_runtimes.py in a process of its own, since importing torchax changes torch for good."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import torchax
+from jax._src import config
 from torchax import interop
 
 import torch_bsattn as bsa
@@ -128,3 +130,29 @@ def test_a_mask_mod_with_captured_tensors_and_integer_arithmetic(differentiate):
     (result,) = attend(*leaves)
     expected = [result.detach(), *torch.autograd.grad(result, leaves, seed)]
     torch.testing.assert_close(differentiate(attend, tensors, [seed]), expected)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_int64_in_a_mask_mod_under_jax_jit_and_vmap(x64):
+    """torchax's accuracy mode turns JAX's 64-bit types on."""
+    tensors = [torch.stack([x, -x]) for x in inputs(q_len=40)]
+    time = torch.arange(40) + (2**40 if x64 else 0)
+
+    def mask_mod(b, h, q, kv):
+        side = torch.stack([q // 8, q % 8]) - torch.stack([kv // 8, kv % 8])
+        near = (side.abs() <= torch.tensor([3, 5])).all() & (time[q] * 2 - time[kv] * 2 < 33)
+        return near & ((q * kv * 2654435761 >> 20) % 3 == 0)
+
+    def attend(*tensors):
+        return bsa.block_sparse_attention(*tensors, masks.from_mask_mod(mask_mod))
+
+    with config.enable_x64(x64):
+        got = jax.jit(jax.vmap(interop.jax_view(attend)))(*(jnp.asarray(x.numpy()) for x in tensors))
+    torch.testing.assert_close(to_torch(got), torch.stack([attend(*example) for example in zip(*tensors, strict=True)]))
+
+
+def test_a_captured_tensor_that_torchax_would_narrow_is_refused():
+    time = 2**40 + torch.arange(8)
+    mask = masks.from_mask_mod(lambda b, h, q, kv: time[q] >= time[kv])
+    with ENVIRONMENT, pytest.raises(ValueError, match="jax_enable_x64"):
+        bsa.block_sparse_attention(*(x.to("jax") for x in inputs(q_len=8)), mask)

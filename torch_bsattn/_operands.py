@@ -87,7 +87,18 @@ def prepare(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -
     """Snapshots of the values on `device`, so that a later change cannot reach the backward."""
     for operand in operands:
         _check(operand, sizes, device)
-    return [operand.convert(operand.tensor.detach()).to(device) for operand in operands]
+    return [_moved(operand.convert(operand.tensor.detach()), operand.name, device) for operand in operands]
+
+
+def _moved(tensor: Tensor, name: str, device: torch.device) -> Tensor:
+    moved = tensor.to(device)
+    is_narrowed = tensor.dtype == torch.int64 and moved.dtype != torch.int64  # torchax does that without a word
+    if is_narrowed and not torch.equal(tensor, tensor.int().long()):
+        raise ValueError(
+            f"{name} has values past 32 bits, which the {device.type} device would wrap; call "
+            '`jax.config.update("jax_enable_x64", True)` first, or subtract an offset from them.'
+        )
+    return moved
 
 
 def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 import torchax
 from jax._src import config
+from jax.extend.core import jaxpr_as_fun
 from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchax.ops import mappings
 
 from jax_kernels.target import Target
-from torch_bsattn._transports import isolation, libtpu
+from torch_bsattn._transports import libtpu, pinning
 from torch_bsattn._transports.signature import (
     CACHE_SIZE,
     JaxFunction,
@@ -42,9 +46,8 @@ def _backend_target(backend: str) -> Target:
 def call(
     fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
-    arrays = _arrays(tensors)
-    with isolation.default_options():
-        return _tensors(_jit(fn, static, target, signature_of(tensors))(*arrays))
+    jitted = _jit(fn, static, target, signature_of(tensors))
+    return _tensors(tuple(pinning.call(jitted, _arrays(tensors), x64=False)))
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -120,7 +123,43 @@ class _InlineOperators(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         definition = OPDEFS.get(func.name()) if isinstance(func, torch._ops.OpOverload) else None
-        return (definition._init_fn if definition else func)(*args, **(kwargs or {}))
+        if definition is None:
+            return func(*args, **(kwargs or {}))
+        return _with_int64(functools.partial(definition._init_fn, **(kwargs or {})), args)
+
+
+class _UnbatchFirst(TorchFunctionMode):
+    """Lets torch.vmap unwrap its tensors before torchax sees them, since it takes them for the CPU's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        is_batched = any(map(torch._C._functorch.is_batchedtensor, tensors))
+        with torch._C.DisableTorchFunction() if is_batched else contextlib.nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+class _CastNumbers(TorchDispatchMode):
+    """torch.vmap casts a Python number as it would a tensor, which torchax cannot."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._to_copy.default and not isinstance(args[0], torch.Tensor):
+            return _tensors(jnp.asarray(args[0], mappings.t2j_dtype(kwargs["dtype"])))
+        return func(*args, **(kwargs or {}))
+
+
+def _with_int64(body: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """An operator's body expects torch's meaning of int64, whatever the user has told JAX."""
+    leaves, structure = jax.tree.flatten(args)
+    arrays = {index: leaf.jax() for index, leaf in enumerate(leaves) if hasattr(leaf, "jax")}
+
+    def on_arrays(*arrays_in_order: jax.Array) -> Any:
+        tensors = dict(zip(arrays, _tensors(arrays_in_order), strict=True))
+        return _arrays(body(*structure.unflatten([tensors.get(index, leaf) for index, leaf in enumerate(leaves)])))
+
+    with config.enable_x64(True), _UnbatchFirst(), _CastNumbers():
+        jaxpr, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*arrays.values())
+    results = pinning.call(jaxpr_as_fun(jaxpr), list(arrays.values()), x64=True)
+    return _tensors(jax.tree.structure(shapes).unflatten(results))
 
 
 @contextlib.contextmanager
@@ -128,8 +167,7 @@ def _operators_inlined() -> Iterator[None]:
     environment = torchax.default_env()
     enabled = environment.enabled
     try:
-        # An operator's body expects torch's meaning of int64 and of the meta device.
-        with environment, _InlineOperators(), torch.no_grad(), config.enable_x64(True):
+        with environment, _InlineOperators(), torch.no_grad():
             environment.enabled = False  # else torchax makes meta tensors its own
             yield
     finally:

@@ -1,0 +1,43 @@
+"""Call a JAX function under options of our own, inside a computation that the user's `jax.jit` will lower.
+
+A plain call would be traced under our options and lowered under theirs. Where the two differ on 64-bit types,
+JAX gives constants the wrong width, and the module is invalid. So the call is a primitive, whose rules set them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from torch_bsattn._transports import isolation
+
+
+def call(fn: Callable[..., Sequence[jax.Array]], arrays: Sequence[jax.Array], *, x64: bool) -> list[jax.Array]:
+    """`fn(*arrays)`, which JAX cannot differentiate. `fn` may be traced again, and closes over no tracer."""
+    return _pinned.bind(*arrays, fn=fn, x64=x64)
+
+
+def _with_options(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(*args: Any, fn: Any, x64: bool) -> Any:
+        with isolation.default_options(), config.enable_x64(x64):
+            return rule(fn, *args)
+
+    return wrapped
+
+
+def _batched(arrays: Sequence[jax.Array], axes: Sequence[int | None], *, fn: Any, x64: bool) -> tuple[Any, list[int]]:
+    results = call(jax.vmap(fn, tuple(axes)), arrays, x64=x64)
+    return results, [0] * len(results)
+
+
+_pinned = Primitive("bsattn_call")
+_pinned.multiple_results = True
+_pinned.def_impl(_with_options(lambda fn, *arrays: list(fn(*arrays))))
+_pinned.def_abstract_eval(_with_options(lambda fn, *types: jax.make_jaxpr(fn)(*types).out_avals))
+mlir.register_lowering(_pinned, _with_options(lambda fn, *args: mlir.lower_fun(fn)(*args)))
+batching.primitive_batchers[_pinned] = _batched
