@@ -60,12 +60,12 @@ def causal(b, h, q, kv):
     return q >= kv
 
 
-def prefix_lm(device="cpu"):
-    prefix = torch.tensor([40, 90]).to(device)
+def prefix_lm():
+    prefix = torch.tensor([40, 90])
     return or_masks(lambda b, h, q, kv: kv < prefix[b], causal)
 
 
-def dilated_window(device="cpu"):
+def dilated_window():
     def mask_mod(b, h, q, kv):
         distance = torch.abs(q - kv)
         return (distance <= 60) & ((q - kv) % (h + 2) == 0)
@@ -73,7 +73,7 @@ def dilated_window(device="cpu"):
     return mask_mod
 
 
-def neighbourhood_2d(device="cpu", rows=8, columns=16, radius=2):
+def neighbourhood_2d(rows=8, columns=16, radius=2):
     def mask_mod(b, h, q, kv):
         row = (q // columns).clamp(radius, rows - 1 - radius)
         column = (q % columns).clamp(radius, columns - 1 - radius)
@@ -82,14 +82,14 @@ def neighbourhood_2d(device="cpu", rows=8, columns=16, radius=2):
     return mask_mod
 
 
-def neighbourhood_3d(device="cpu"):
+def neighbourhood_3d():
     def place(token):
         return torch.stack([token // 24, token // 4 % 6, token % 4])
 
     return lambda b, h, q, kv: ((place(q) - place(kv)).abs() <= torch.tensor([1, 2, 1])).all()
 
 
-def block_diffusion(device="cpu", half=LENGTH // 2, block=8):
+def block_diffusion(half=LENGTH // 2, block=8):
     def mask_mod(b, h, q, kv):
         q_clean, kv_clean = q >= half, kv >= half
         q_block = torch.where(q_clean == 1, (q - half) // block, q // block)
@@ -100,11 +100,11 @@ def block_diffusion(device="cpu", half=LENGTH // 2, block=8):
     return mask_mod
 
 
-def shared_prefix(device="cpu"):
+def shared_prefix(dtype=torch.int64):
     """Packed answers, each of which sees itself and its own prompt."""
     lengths = torch.tensor([22, 13, 20, 40, 18, 15])
-    document = torch.repeat_interleave(torch.arange(6), lengths).to(device)
-    offsets, prompt = (lengths.cumsum(0) - lengths).to(device), torch.tensor([0, 0, 0, 3, 3, 3]).to(device)
+    document = torch.repeat_interleave(torch.arange(6, dtype=dtype), lengths)
+    offsets, prompt = (lengths.cumsum(0) - lengths).to(dtype), torch.tensor([0, 0, 0, 3, 3, 3], dtype=dtype)
 
     def mask_mod(b, h, q, kv):
         own = (document[q] == document[kv]) & (q - offsets[document[q]] >= kv - offsets[document[kv]])
@@ -118,9 +118,8 @@ def _ancestors(nodes):
     return torch.stack([((torch.arange(nodes) + 1) >> up) - 1 for up in range(nodes.bit_length())], 1)
 
 
-def speculative_tree(device="cpu", context=LENGTH - 63):
-    """The index of the table is out of range for the context's own queries."""
-    ancestors = _ancestors(63).to(device)
+def speculative_tree(dtype=torch.int64, context=LENGTH - 63):
+    ancestors = _ancestors(63).to(dtype)
 
     def mask_mod(b, h, q, kv):
         in_tree = (ancestors[(q - context).clamp(min=0)] == kv - context).any()
@@ -129,8 +128,8 @@ def speculative_tree(device="cpu", context=LENGTH - 63):
     return mask_mod
 
 
-def tree_table(device="cpu", context=LENGTH - 63):
-    table = (_ancestors(63)[:, :, None] == torch.arange(63)).any(1).to(device)
+def tree_table(context=LENGTH - 63):
+    table = (_ancestors(63)[:, :, None] == torch.arange(63)).any(1)
 
     def mask_mod(b, h, q, kv):
         in_tree = table[(q - context).clamp(min=0), (kv - context).clamp(min=0)]
@@ -139,20 +138,20 @@ def tree_table(device="cpu", context=LENGTH - 63):
     return mask_mod
 
 
-def timestamps(device="cpu"):
+def timestamps():
     """Nanoseconds since 1970, which need all of int64."""
     gaps = torch.randint(2**31, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0))
-    time = (1_800_000_000 * 10**9 + gaps.cumsum(1)).to(device)
+    time = 1_800_000_000 * 10**9 + gaps.cumsum(1)
     return lambda b, h, q, kv: (time[b, q] - time[b, kv]).abs() < 30 * 10**9
 
 
-def clusters(device="cpu"):
+def clusters():
     """An operation that the kernels lack, on one side at a time."""
-    centres = torch.tensor([10, 41, 42, 111]).to(device)
+    centres = torch.tensor([10, 41, 42, 111])
     return and_masks(lambda b, h, q, kv: (centres - q).abs().argmin() == (centres - kv).abs().argmin(), causal)
 
 
-def hashed(device="cpu"):
+def hashed():
     """Arithmetic that the kernels lack, on each pair."""
     return lambda b, h, q, kv: (q - kv < 70) & (((q + h) * kv * 2654435761 >> 20) % 3 == 0)
 
@@ -168,3 +167,8 @@ PUBLISHED = [
 ]
 PACKED = [tree_table, hashed]
 ALL = [*PUBLISHED, timestamps, clusters, *PACKED]
+
+
+def for_kernels(build):
+    """With its larger tables as int32, which compile in a third of the time."""
+    return build(torch.int32) if build in (shared_prefix, speculative_tree) else build()

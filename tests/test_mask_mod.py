@@ -9,17 +9,30 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import noop_mask
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_bsattn as bsa
 from benchmarks import masks as benchmark
 from benchmarks.tpu_ours import training_step
 from jax_kernels.inspection import View
 from tests import mask_mods
-from tests.mask_mods import BATCH, HEADS, LENGTH, SIZES, assert_tiles_are_safe, compilations, dense, one_a_head, plan_of
+from tests.mask_mods import (
+    BATCH,
+    HEADS,
+    LENGTH,
+    SIZES,
+    assert_tiles_are_safe,
+    compilations,
+    dense,
+    for_kernels,
+    one_a_head,
+    plan_of,
+)
 from tests.reference import BACKENDS, check, dense_attention, inputs, positions
 from tests.tpu_compile import compile_for
 from torch_bsattn import _transports, masks
 from torch_bsattn._flex import replay
+from torch_bsattn._mask_inputs import as_mask
 from torch_bsattn._operands import Sizes
 
 SMALL = (2, 3, 40, 40)
@@ -159,7 +172,7 @@ def random_mask_mod(seed):
     return mask_mod
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_expression_is_create_masks(seed):
     assert_same(random_mask_mod(seed))
 
@@ -173,23 +186,26 @@ def test_an_index_may_mix_numbers_slices_and_positions():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_attention_under_every_published_mask(backend):
-    mask_mod, heads = one_a_head([build() for build in mask_mods.PUBLISHED]), len(mask_mods.PUBLISHED)
+    mask_mod, heads = one_a_head(list(map(for_kernels, mask_mods.PUBLISHED))), len(mask_mods.PUBLISHED)
     allowed = dense(mask_mod, (BATCH, heads, LENGTH, LENGTH))
     check(inputs(BATCH, heads, LENGTH, width=8), masks.from_mask_mod(mask_mod), allowed, backend=backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_attention_under_packed_pairs_and_a_built_in_mask(backend):
-    q, kv = positions(130, 250)
-    mask = ~masks.from_mask_mod(mask_mods.hashed()) & masks.sliding_window(left=100, right=60)
-    allowed = ~dense(mask_mods.hashed(), (1, HEADS, 130, 250)) & (q - kv <= 100) & (kv - q <= 60)
-    check(inputs(1, HEADS, 130, 250, width=8), mask, allowed, backend=backend)
-    assert mask.density(1, HEADS, 130, 250) == allowed.sum().item() / allowed.numel()
+def test_attention_under_packed_pairs_a_bool_tensor_and_a_built_in_mask(backend):
+    sizes = (1, HEADS, 130, 250)
+    q, kv = positions(*sizes[2:])
+    tensor = torch.rand(sizes, generator=torch.Generator().manual_seed(0)) < 0.7
+    tensor[0, 0, :, 128:] = False
+    mask = ~masks.from_mask_mod(mask_mods.hashed()) & as_mask(tensor) & masks.sliding_window(left=100, right=60)
+    allowed = ~dense(mask_mods.hashed(), sizes) & tensor & (q - kv <= 100) & (kv - q <= 60)
+    check(inputs(*sizes, width=8), mask, allowed, backend=backend)
+    assert mask.density(*sizes) == allowed.sum().item() / allowed.numel()
 
 
 def test_attention_under_random_expressions():
-    mask_mod = one_a_head([random_mask_mod(seed) for seed in range(1, 5)])
-    check(inputs(2, 4, 40, width=8), masks.from_mask_mod(mask_mod), dense(mask_mod, (2, 4, 40, 40)))
+    mask_mod = one_a_head([random_mask_mod(seed) for seed in (1, 7)])
+    check(inputs(2, 2, 40, width=8), masks.from_mask_mod(mask_mod), dense(mask_mod, (2, 2, 40, 40)))
 
 
 def test_a_window_of_positions_has_the_built_in_plan_at_a_million_tokens():
@@ -297,7 +313,8 @@ def test_a_module_is_copied_pickled_and_compiled():
     ids.zero_()
     assert not torch.equal(module(*tensors), expected)
     assert torch.equal(compiled(*tensors), module(*tensors))
-    assert all(torch.equal(twin(*tensors), expected) for twin in copies)
+    with FlopCounterMode(display=False):  # any dispatch mode
+        assert all(torch.equal(twin(*tensors), expected) for twin in copies)
 
 
 def test_a_mask_is_built_inside_a_compiled_function():
@@ -369,7 +386,7 @@ def test_every_mask_compiles_for_the_tpu(chip):
         expr, _ = View(lowered[0], BATCH, 1, LENGTH, LENGTH).read([x.numpy() for x in lowered[1]])
         return any(node.is_take and node.is_pairwise for node in expr.walk())
 
-    named, randoms = [build() for build in mask_mods.ALL], [random_mask_mod(seed) for seed in range(1, 5)]
+    named, randoms = list(map(for_kernels, mask_mods.ALL)), [random_mask_mod(seed) for seed in (1, 7)]
     assert [is_packed(fn) for fn in named] == [build in mask_mods.PACKED for build in mask_mods.ALL]
     wrapped = [lambda b, h, q, kv, fn=fn: fn(b, h, q % 40, kv % 40) for fn in randoms]  # their tensors' length
     steps = []

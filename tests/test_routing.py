@@ -135,11 +135,10 @@ def test_a_bool_tensor_broadcasts(shape):
     assert torch.equal(as_mask(dense).to_dense(2, 3, 40, 50), dense.expand(2, 3, 40, 50))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_bool_tensor_on_every_backend(backend):
+def test_attention_under_a_bool_tensor():
     dense = torch.rand(2, 1, 100, 250, generator=torch.Generator().manual_seed(0)) < 0.5
     dense[0, :, :, 128:], dense[1, :, :, :128] = False, True
-    check(inputs(2, 2, 100, 250, width=8), dense, dense, backend=backend)
+    check(inputs(2, 2, 100, 250, width=8), dense, dense)
 
 
 def test_padding_is_never_spread_over_the_queries():
