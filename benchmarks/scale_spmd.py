@@ -1,6 +1,7 @@
 """Compiles one Llama-3-8B-shaped layer's training step at a million tokens, for slices of many sizes.
 
-    python -m benchmarks.scale_spmd [--chip v5e] [--chips 32 64 128 256] [--mask window] [--head-shards 1]
+    python -m benchmarks.scale_spmd [--chip v5e] [--chips 16 64 256] [--mask window] [--head-shards 1]
+    python -m benchmarks.scale_spmd --attention-only
     python -m benchmarks.scale_spmd --balance
 
 Nothing runs, and no large tensor is ever made: the figures are the TPU compiler's.
@@ -97,8 +98,8 @@ def _rotated(x: Tensor, positions: Tensor) -> Tensor:
     return torch.cat([left * cos - right * sin, left * sin + right * cos], -1).to(x.dtype)
 
 
-def compile_steps(chip: str, chips: int, head_shards: int, mask: str, length: int) -> tuple[Any, Any]:
-    """Reports on (the layer's step with AdamW, attention's forward and backward alone). Once in a process."""
+def compile_steps(chip: str, chips: int, head_shards: int, mask: str, length: int, whole: bool) -> tuple[Any, Any]:
+    """Reports on (the layer's step with AdamW if `whole`, attention's forward and backward alone). Once in a process."""
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(chips), TPU_SKIP_MDS_QUERY="1")
     import torch_xla.runtime
     from torch_xla.distributed.spmd import Mesh, mark_sharding
@@ -131,7 +132,7 @@ def compile_steps(chip: str, chips: int, head_shards: int, mask: str, length: in
         out = layer.attention(*leaves, masks.documents(ids))
         return out, torch.autograd.grad(out, leaves, tensors[3])
 
-    return bsa.check_tpu(train, chip=chip), bsa.check_tpu(attend, chip=chip)
+    return bsa.check_tpu(train, chip=chip) if whole else None, bsa.check_tpu(attend, chip=chip)
 
 
 def exchanged_bytes(hlo: str) -> Counter[str]:
@@ -176,13 +177,15 @@ def print_scale(args: argparse.Namespace) -> None:
     print("|---|---|---|---|---|---|")
     for chips in args.chips:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            job = pool.submit(compile_steps, args.chip, chips, args.head_shards, args.mask, args.length)
+            job = pool.submit(
+                compile_steps, args.chip, chips, args.head_shards, args.mask, args.length, not args.attention_only
+            )
             layer, attention = job.result()
         cells = [
             f"{chips} {args.chip}",
-            f"{layer.peak_hbm_bytes / GIB:.2f}",
-            "yes" if layer.fits else "no",
-            f"{exchanged_bytes(layer.hlo).total() / MIB:,.0f}" if layer.fits else "",
+            f"{layer.peak_hbm_bytes / GIB:.2f}" if layer else "",
+            ("yes" if layer.fits else "no") if layer else "",
+            f"{exchanged_bytes(layer.hlo).total() / MIB:,.0f}" if layer and layer.fits else "",
             f"{attention.peak_hbm_bytes / GIB:.2f}",
             ", ".join(f"{size / MIB:,.1f} {kind}" for kind, size in exchanged_bytes(attention.hlo).items()),
         ]
@@ -192,10 +195,11 @@ def print_scale(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chip", default="v5e", choices=("v4", "v5e", "v5p", "v6e"))
-    parser.add_argument("--chips", type=int, nargs="+", default=[32, 64, 128, 256])
+    parser.add_argument("--chips", type=int, nargs="+", default=[16, 64, 256])
     parser.add_argument("--mask", default="window", choices=MASKS, help="and-ed with documents")
     parser.add_argument("--head-shards", type=int, default=1, choices=(1, 2, 4, 8))
     parser.add_argument("--length", type=int, default=1 << 20)
+    parser.add_argument("--attention-only", action="store_true", help="skip the layer, which takes longest")
     parser.add_argument("--balance", action="store_true", help="only count each shard's tiles of a causal mask")
     args = parser.parse_args()
     if args.balance:

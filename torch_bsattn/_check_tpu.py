@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from jax_kernels.target import CHIPS, GIB, Target
 from torch_bsattn import _training_state, _transports
 
@@ -63,8 +65,14 @@ def check_tpu(step: Callable[[], object], *, chip: str = "v5e", topology: str | 
 
     devices = _devices(chip, topology, xla_capture.partitions())
     known = xla_capture.xla_tensors()
+    # Autograd keeps a thread for each device, and counts them in an int8.
+    threaded = torch._C._is_multithreading_enabled() and len(devices) < 128
     try:
-        with _training_state.preserved(), _transports.override_target(Target("tpu", CHIPS[chip])):
+        with (
+            _training_state.preserved(),
+            _transports.override_target(Target("tpu", CHIPS[chip])),
+            torch.autograd.set_multithreading_enabled(threaded),
+        ):
             graph = xla_capture.capture(step, known)
     finally:
         xla_capture.discard_traced_values(known)
