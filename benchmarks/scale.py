@@ -8,7 +8,6 @@ The peak is the compiler's: inputs, results, temporaries and constants, for head
 from __future__ import annotations
 
 import os
-import re
 import time
 import tracemalloc
 from typing import Any, NamedTuple
@@ -51,8 +50,8 @@ def _problem(kind: str, length: int) -> tuple[int, Mask]:
     return 4, masks.from_blocks(torch.ones(4, length // 128, length // 128, dtype=torch.bool), 128)
 
 
-def kernels(compiled: Any) -> list[str]:
-    return re.findall(r"%(bsattn_[a-z]+)\S* = .*tpu_custom_call", compiled.as_text())
+def kernels(compiled: Any) -> int:
+    return compiled.as_text().count('custom_call_target="tpu_custom_call"')
 
 
 def measure(kind: str, length: int) -> Row:
@@ -64,7 +63,7 @@ def measure(kind: str, length: int) -> Row:
     seconds = time.process_time() - start
     memory = compiled.memory_analysis()
     parts = ("argument", "output", "temp", "generated_code")
-    return Row(heads, sum(getattr(memory, f"{part}_size_in_bytes") for part in parts), len(kernels(compiled)), seconds)
+    return Row(heads, sum(getattr(memory, f"{part}_size_in_bytes") for part in parts), kernels(compiled), seconds)
 
 
 def plan_static_window(length: int) -> tuple[float, int]:

@@ -56,6 +56,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 20)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or nanobind reports the frozen objects as leaks
+
+
 def _is_pointless(item):
     """No one would interpret the GPU's kernels in torch_xla's graph, or the TPU's on a GPU."""
     given = getattr(getattr(item, "callspec", None), "params", {})

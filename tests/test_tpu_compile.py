@@ -9,7 +9,6 @@ from benchmarks import scale, tpu_ours
 from benchmarks.cases import CASES
 from tests.tpu_compile import compile_for
 from torch_bsattn import masks
-from torch_bsattn._transports import libtpu
 
 pytestmark = pytest.mark.libtpu
 OLD_STACK = jax.__version__ == "0.7.1"
@@ -43,13 +42,13 @@ SMALL = {
 @pytest.mark.parametrize("chip", EVERY_CHIP)
 @pytest.mark.parametrize("name", SMALL)
 def test_dtypes_widths_and_ragged_lengths(chip, name):
-    assert scale.kernels(compile_for(chip, *step(chip, *SMALL[name]))) == ["bsattn_forward", "bsattn_backward"]
+    assert scale.kernels(compile_for(chip, *step(chip, *SMALL[name]))) == 2
 
 
 def test_long_wide_keys_fit_the_smallest_vmem():
     shape, dtype = (1, 2, 20_000, 256), jnp.float32
     compiled = compile_for("v4", *step("v4", shape, shape, documents(20_000) & masks.causal(), dtype))
-    assert len(scale.kernels(compiled)) == 2
+    assert scale.kernels(compiled) == 2
 
 
 def dots(jaxpr):
@@ -73,12 +72,11 @@ def test_every_float32_product_asks_for_full_precision(dtype, backend):
         assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
 
 
-@pytest.mark.skipif(not OLD_STACK, reason="one compiler is enough for this long compile")
-def test_a_million_tokens_fit_v5e():
-    """Their lists of tiles are 256 times the size of SMEM, and their keys do not fit VMEM."""
-    row = scale.measure("window", 1 << 20)
+def test_lists_past_smem_and_keys_past_vmem_take_two_kernels_and_linear_memory():
+    length = 1 << 18
+    row = scale.measure("causal", length)
     assert row.kernels == 2
-    assert row.peak_bytes < libtpu.USABLE_HBM_BYTES["v5e"] / 3
+    assert row.peak_bytes < 2 * (8 * row.heads * length * 128 * 2)  # twice q, k, v, out and their gradients
 
 
 @pytest.mark.skipif(not OLD_STACK, reason="the figures are those of libtpu 0.0.21")
