@@ -15,7 +15,7 @@ from jax._src.lib.mlir import ir
 from jax._src.pallas.triton import lowering
 
 # compute capability: the shared memory that one program may have
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {86: 99 << 10, 90: 227 << 10}
 
 
 class Kernel(NamedTuple):
@@ -28,7 +28,6 @@ class Kernel(NamedTuple):
 class Binary(NamedTuple):
     ptx: str
     shared_bytes: int
-    registers: int
     spilled_bytes: int  # for each thread
 
 
@@ -93,5 +92,4 @@ def compile_for(capability, kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as binary:
         binary.write(results["cubin"])
         usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    return Binary(results["ptx"], metadata["shared"], registers, stack)
+    return Binary(results["ptx"], metadata["shared"], int(re.search(r"STACK:(\d+)", usage)[1]))
