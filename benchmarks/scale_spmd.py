@@ -99,7 +99,7 @@ def _rotated(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def compile_steps(chip: str, chips: int, head_shards: int, mask: str, length: int, whole: bool) -> tuple[Any, Any]:
-    """Reports on (the layer's step with AdamW if `whole`, attention's forward and backward alone). Once in a process."""
+    """Reports on (the layer's step with AdamW if `whole`, attention's own step). Once in a process."""
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(chips), TPU_SKIP_MDS_QUERY="1")
     import torch_xla.runtime
     from torch_xla.distributed.spmd import Mesh, mark_sharding
