@@ -154,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--device", choices=("cpu", "xla"), default="cpu", help="xla: torch_xla's XLA:CPU")
     parser.add_argument("--length", type=int, default=8192, help="a multiple of 128")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
     if args.length < 128 or args.length % 128 or args.repeats < 1:

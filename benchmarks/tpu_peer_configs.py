@@ -1,4 +1,4 @@
-"""The peers' best configurations, as `python -m benchmarks.tpu_peers --search` prints them."""
+"""The peers' best known configurations. `python -m benchmarks.tpu_peers --search` looks for better ones."""
 
 from __future__ import annotations
 
@@ -19,25 +19,32 @@ class Config(NamedTuple):
         return f"Config{tuple(self) if self.options else self[:2]}"
 
 
-_MEDIUM, _LARGE, _CHUNKED, _HUGE = (512, 512, 512), (1024, 1024, 1024), (1024, 1024, 512), (2048, 2048, 512)
-_SPLIT = Config(_MEDIUM, _MEDIUM, ("split_backward",))
+_SMALL, _MEDIUM, _LARGE, _LARGEST = ((side, side, side) for side in (256, 512, 1024, 2048))
+_CHUNKED, _WIDE, _HUGE = (1024, 1024, 512), (1024, 2048, 512), (2048, 2048, 512)
+_SPLIT, _IN_PLACE, _SKIP = ("split_backward",), ("dq_in_place",), ("skip_diagonal", "fine_diagonal")
 _SPLASH = {
     "causal_8k": Config(_HUGE, _HUGE),
-    "window_32k": _SPLIT,
-    "window_global_16k": _SPLIT,
+    "window_32k": Config(_MEDIUM, _MEDIUM, _SPLIT),
+    "window_global_16k": Config(_CHUNKED, _WIDE),
     "random128_16k": Config(_CHUNKED, _CHUNKED),
-    "random512_16k": _SPLIT,
-    "gqa_window_32k": _SPLIT,
-    "documents_32k": Config(_CHUNKED, (1024, 2048, 512)),
+    "random512_16k": Config(_MEDIUM, _MEDIUM, _SPLIT),
+    "gqa_window_32k": Config(_MEDIUM, _MEDIUM, _SPLIT),
+    "documents_32k": Config(_CHUNKED, _WIDE, ("dynamic_mask",)),
 }
 _TOKAMAX = {
-    **dict.fromkeys(_SPLASH, Config(_MEDIUM, _MEDIUM)),
-    "causal_8k": Config(_CHUNKED, _LARGE, ("skip_diagonal", "fine_diagonal")),
-    "random128_16k": Config(_CHUNKED, _CHUNKED),
+    "causal_8k": Config(_HUGE, _LARGEST, _SKIP),
+    "window_32k": Config(_CHUNKED, _LARGE, _IN_PLACE),
+    "window_global_16k": Config(_MEDIUM, _MEDIUM),
+    "random128_16k": Config(_HUGE, _LARGEST),
+    "random512_16k": Config(_MEDIUM, _MEDIUM),
+    "gqa_window_32k": Config(_MEDIUM, _LARGE, (*_IN_PLACE, "stack_heads")),
+    "documents_32k": Config(_CHUNKED, _LARGE, _SKIP),
 }
 WINNERS = {
     ("splash", "v5e"): _SPLASH,
-    ("splash", "v6e"): _SPLASH,
-    ("tokamax", "v5e"): _TOKAMAX,
+    ("splash", "v6e"): _SPLASH
+    | dict.fromkeys(("window_32k", "gqa_window_32k"), Config(_CHUNKED, _LARGE, _SPLIT))
+    | {"random128_16k": Config(_CHUNKED, (1024, 2048, 1024))},
+    ("tokamax", "v5e"): _TOKAMAX | {"random128_16k": Config(_CHUNKED, _SMALL)},
     ("tokamax", "v6e"): _TOKAMAX,
 }

@@ -79,7 +79,7 @@ def take_along(table: Array, indices: Array, axis: int) -> Array:
     xp = namespace(table, indices)
     if indices.shape[:2] == (1, 1):
         if xp is not namespace(indices):
-            count, repeats = indices.shape[2], max(1, np.count_nonzero(indices == 0))
+            count, repeats = indices.shape[2], max(1, int(np.count_nonzero(indices == 0)))
             if np.array_equal(indices[0, 0], np.arange(count) // repeats):
                 return lax.slice_in_dim(jnp.repeat(table, repeats, axis), 0, count, axis=axis)
         return xp.take(table, indices[0, 0], axis=axis, mode="clip")

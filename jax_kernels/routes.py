@@ -6,6 +6,7 @@ run inside `shard_map`. `block` is the number of tokens that one element of the 
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -142,7 +143,7 @@ class Halo(Own):
         for distance, start, stop in self._parts():
             terms.append(placed(self._pass_on(view[:, :, offset : offset + stop - start], distance), start, stop))
             offset += stop - start
-        return sum(terms[1:], terms[0]).astype(view.dtype)
+        return functools.reduce(jnp.add, terms).astype(view.dtype)
 
     def _parts(self) -> list[tuple[int, int, int]]:
         """In order: (how many shards further on the owner is, the range of its tokens in the view)."""

@@ -40,5 +40,5 @@ def bitonic_sort_by(key: jax.Array, *values: jax.Array) -> tuple[jax.Array, ...]
         return [jnp.where(is_greater == wants_greater, *pair) for pair in zip(arrays, others, strict=True)], None
 
     passes = [(2 << level, 1 << bit) for level in range(levels) for bit in range(level, -1, -1)]
-    (key, _, *rest), _ = lax.scan(exchange, arrays, np.array(passes, np.int32))
+    (key, _, *rest), _ = lax.scan(exchange, arrays, jnp.array(passes, jnp.int32))
     return tuple(x[:count] for x in (key, *rest))

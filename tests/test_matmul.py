@@ -120,8 +120,8 @@ def test_random_patterns(data):
 
 
 def test_long_rows_on_the_xla_backend():
-    # Rows of 11 and 6 blocks, which it takes in groups of 8, 2 and 1.
-    Problem((32, 1024), (16, 64), 8, (0,) * 11 + (1,) * 6, (*range(11), *range(10, 16))).check("xla")
+    # Rows of 11 and 6 blocks, which it takes in groups of 8, 2 and 1, and two uneven slabs of columns.
+    Problem((32, 1024), (16, 64), 301, (0,) * 11 + (1,) * 6, (*range(11), *range(10, 16))).check("xla")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ class Attention(torch.autograd.Function):
             None if sinks is None else d_sinks.sum(0),
             *[None for _ in operands],
         )
+
+
+# `apply` asks for the signature at every call, and working it out is a tenth of a small call's time.
+Attention.forward.__signature__ = inspect.signature(Attention.forward)  # type: ignore[attr-defined]
 
 
 class _Gradients(torch.autograd.Function):

@@ -67,7 +67,7 @@ def _xla_state(device: torch.device) -> int | None:
         return None
     from torch_xla.core import xla_model
 
-    return int(xla_model.get_rng_state(device))
+    return int(xla_model.get_rng_state(str(device)))
 
 
 def _inside_checkpoint() -> bool:
@@ -99,10 +99,10 @@ def _replay(device: torch.device, draw: _Draw | None) -> Tensor:
             "states of the xla device's, so their recomputations cannot be told apart; wherever you call "
             "torch.manual_seed, call torch_xla.manual_seed too."
         )
-    if draw.xla_state == _xla_state(device):
+    if draw.xla_state is None or draw.xla_state == _xla_state(device):
         return _random_words(device)
     from torch_xla.core import xla_model
 
-    with xla_model.fork_rng(device):
-        xla_model.set_rng_state(draw.xla_state, device)
+    with xla_model.fork_rng(str(device)):
+        xla_model.set_rng_state(draw.xla_state, str(device))
         return _random_words(device)

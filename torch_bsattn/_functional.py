@@ -85,7 +85,7 @@ def block_sparse_attention(
         placement,
         _ops.mark_bools(operands),
     )
-    arguments = (static, query, *_distinct(query, key, value), sinks, *operands)
+    arguments: tuple[Any, ...] = (static, query, *_distinct(query, key, value), sinks, *operands)
     if torch.compiler.is_dynamo_compiling() and not _needs_gradient(query, key, value, sinks):
         # Dynamo would inline the forward itself, and miscount its *operands into passing it a ctx.
         out, lse = Attention.forward(*arguments)

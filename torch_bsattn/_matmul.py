@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -194,7 +195,7 @@ def _one_by_one(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
 
         if not info.batch_size:  # a sum over nothing is one example of zeros, which gives the shape
             return example(lambda x, dim: x.sum(dim, dtype=x.dtype))[None][:0], 0
-        return torch.stack([example(lambda x, dim, i=i: x.select(dim, i)) for i in range(info.batch_size)]), 0
+        return torch.stack([example(functools.partial(torch.select, index=i)) for i in range(info.batch_size)]), 0
 
     return rule
 

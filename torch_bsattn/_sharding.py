@@ -48,8 +48,8 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
             f"mesh and partition_spec are for torch_xla's SPMD, but query is on {query.device}; "
             'move the tensors to "xla", or leave both out.'
         )
-    parts = (None, (), None) if mesh is None else (mesh.device_ids, mesh.mesh_shape, mesh.axis_names)
-    placement, counts, spec = _resolve(*parts, partition_spec)
+    ids, shape, names = (None, (), None) if mesh is None else (mesh.device_ids, mesh.mesh_shape, mesh.axis_names)
+    placement, counts, spec = _resolve(ids, shape, names, partition_spec)
     for name, tensor in (("query", query), ("key", key)):
         for axis, what in enumerate(("a batch of {}", "{} heads", "{} tokens")):
             if tensor.shape[axis] % counts[axis]:

@@ -28,7 +28,7 @@ from jax_kernels.tpu.tiling import CELL, Tiling
 
 class Block(NamedTuple):
     array: Any  # a ShapeDtypeStruct for an output
-    spec: pl.BlockSpec
+    spec: Any  # its pl.BlockSpec
 
 
 class _Place(NamedTuple):

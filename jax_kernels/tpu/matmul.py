@@ -166,7 +166,7 @@ def multiply(
         (out,) = launch(_Steps(*(table[0] for table in plan)))
     else:
         start = [jnp.zeros_like(out_shape), jnp.zeros_like(total_shape)]
-        (out, _), _ = lax.scan(lambda carried, steps: (list(launch(steps, *carried)), None), start, plan)
+        out = lax.scan(lambda carried, steps: (list(launch(steps, *carried)), None), start, plan)[0][0]
     return out[:, :, :width].astype(dtype)
 
 

@@ -12,13 +12,14 @@ import numpy as np
 
 from jax_kernels.predicate import Expr
 from jax_kernels.schedule import Schedule
-from jax_kernels.scope import Scope
+from jax_kernels.scope import Scope, ceil_div
 
 TILE = 128
 STEP_SCORES = 1 << 18  # 1 MiB of float32
 NARROWEST = 256  # keys in a step; Eigen leaves a narrower matmul to one core
 WIDEST = 512  # for rows of unknown length, since on average half of a row's last step is padding
 _FETCH_ROWS = 32  # fetching a key costs about as much as scoring it against so many queries
+_MOST_SLOTS = 8
 _FINE_TILE = 64
 _FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
 
@@ -54,11 +55,14 @@ def choose(mask: Expr, scope: Scope, kv_heads: int) -> Blocking:
 
 
 def widen(blocking: Blocking, schedule: Schedule) -> Blocking:
-    """Fills a step that has few heads with more keys, if the host has the plan and its rows are long."""
+    """If the host has the plan: the number of tiles in a step that pads its rows least, and heads to match."""
     if not isinstance(schedule.count, np.ndarray):
         return blocking
-    room = STEP_SCORES // (blocking.heads * blocking.q_tile * blocking.kv_tile)
-    return blocking._replace(slots=max(blocking.slots, min(room, int(schedule.count.mean()) // 4)))
+    room = STEP_SCORES // (blocking.group * blocking.q_tile * blocking.kv_tile)  # in tiles, of all heads
+    least = max(blocking.slots, min(room // blocking.kv_heads, int(schedule.count.mean()) // 4))
+    choices = range(least, max(least, min(room, _MOST_SLOTS)) + 1)
+    slots = min(choices, key=lambda slots: slots * ceil_div(schedule.count, slots).sum())
+    return blocking._replace(slots=slots, kv_heads=_largest_divisor(blocking.kv_heads, room // slots))
 
 
 def _tile_side(mask: Expr, scope: Scope) -> int:

@@ -48,7 +48,7 @@ class Walk:
         self.schedule = None  # for rows of a single step, where there is nothing to skip
         if scope.kv_len > size.keys:
             self.schedule = plan(terms.mask, scope, problem.target, size.q_tile, size.kv_tile)
-            self.size = blocking.widen(size, self.schedule)
+            self.size = size = blocking.widen(size, self.schedule)
         # Cut apart, so that the mask's features stay shared by heads that differ in dropout or score_mod.
         self.mask_cut = features.cut([terms.mask], scope, 1, 1)
         self.score_cut = features.cut([terms.modify, terms.keep], scope, 1, 1)

@@ -41,7 +41,7 @@ def lower(
         return sources, operands
     layouts = tuple((tuple(operand.shape), operand.dtype) for operand in operands)
     lowering = _lowering(tuple(sources), layouts, sizes)
-    tables = []
+    tables: list[Tensor] = []
     for function in lowering.functions:
         offsets = [operands[number] for number in function.offsets]
         captured = operands[function.first_operand :]
@@ -96,7 +96,9 @@ class _Lowering:
         offsets = tuple(offset[1] for offset in shifts)
         self.functions.append(_Function(source, translation.examples, first, offsets, tables))
 
-        row = functools.reduce(lambda q, offset: ["sub", q, offset], reversed(shifts), "q")  # type: ignore[arg-type]
+        row: Any = "q"
+        for offset in reversed(shifts):
+            row = ["sub", row, offset]
         lowered = ["let", {"row": row, **definitions}, result]
         for reach in translation.reaches:
             if reach.position == "q" and shifts:

@@ -141,7 +141,8 @@ def call(step: Step, value_of: Callable[[str], Any], device: torch.device) -> An
         return _index(*args)
     if step.function == "torch.tensor":
         return torch.tensor(*args, **kwargs).to(device)
-    return functools.reduce(getattr, path, _NAMESPACES[prefix])(*args, **kwargs)
+    function: Any = functools.reduce(getattr, path, _NAMESPACES[prefix])
+    return function(*args, **kwargs)
 
 
 def spelled_out(index: Any, rank: int) -> list[Any]:

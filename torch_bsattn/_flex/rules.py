@@ -50,7 +50,7 @@ def _divide(input: Scalar, other: Scalar, *, rounding_mode: str | None = None) -
 
 
 def _power(input: Scalar, exponent: Scalar) -> Scalar:
-    if exponent.number in range(1, 9):
+    if exponent.number is not None and exponent.number in range(1, 9):
         count = int(exponent.number)
         # An even power of |x| has sharper bounds than one of x.
         return terms.fold("mul", [input if count % 2 else compute("abs", input)] * count)

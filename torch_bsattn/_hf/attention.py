@@ -204,7 +204,8 @@ def _dense_mask(given: Tensor, lengths: tuple[int, int], padded: tuple[int, int]
 
 def _sequence_starts(arguments: dict[str, Any], query: Tensor, key: Tensor, is_cross: bool) -> Tensor | None:
     """Where `cu_seq_lens_q` starts a sequence. Its values are checked only where reading them is free."""
-    of_queries, of_keys = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
+    of_queries: Any = arguments.get("cu_seq_lens_q")
+    of_keys: Any = arguments.get("cu_seq_lens_k")
     if of_queries is None and of_keys is None:
         return None
     of_queries = of_keys if of_queries is None else of_queries

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -121,7 +121,8 @@ def _translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: T
     transformers' own building blocks are known by name. That saves a trace for each token generated, and
     gives their tensors the lengths of a bucket.
     """
-    name, captured = "", {}
+    name = ""
+    captured: Mapping[str, Any] = {}
     if getattr(function, "__module__", "") == "transformers.masking_utils":
         name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
     match name, captured:

@@ -40,4 +40,4 @@ _pinned.multiple_results = True
 _pinned.def_impl(_with_options(lambda fn, *arrays: list(fn(*arrays))))
 _pinned.def_abstract_eval(_with_options(lambda fn, *types: jax.make_jaxpr(fn)(*types).out_avals))
 mlir.register_lowering(_pinned, _with_options(lambda fn, *args: mlir.lower_fun(fn)(*args)))
-batching.primitive_batchers[_pinned] = _batched
+batching.primitive_batchers[_pinned] = _batched  # type: ignore[assignment]

@@ -154,12 +154,13 @@ def _with_int64(body: Callable[..., Any], args: Sequence[Any]) -> Any:
 
     def on_arrays(*arrays_in_order: jax.Array) -> Any:
         tensors = dict(zip(arrays, _tensors(arrays_in_order), strict=True))
-        return _arrays(body(*structure.unflatten([tensors.get(index, leaf) for index, leaf in enumerate(leaves)])))
+        filled = [tensors.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return _arrays(body(*jax.tree.unflatten(structure, filled)))
 
     with config.enable_x64(True), _UnbatchFirst(), _CastNumbers():
         jaxpr, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*arrays.values())
     results = pinning.call(jaxpr_as_fun(jaxpr), list(arrays.values()), x64=True)
-    return _tensors(jax.tree.structure(shapes).unflatten(results))
+    return _tensors(jax.tree.unflatten(jax.tree.structure(shapes), results))
 
 
 @contextlib.contextmanager
