@@ -87,6 +87,7 @@ def backward(
 
     def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         q, do = row.read(queries), row.read(d_outs)
+        q_columns, do_columns = q.mT, do.mT  # Eigen is far slower if it must transpose the scores
         norm = row.by_head(softmax.normaliser(row.read(lses)))
         delta = row.by_head((row.read(outs) * do).sum(-1, keepdims=True) - row.read(d_lses))
 
@@ -98,8 +99,8 @@ def backward(
             weights, d_products = row.stacked(weights), row.stacked(d_scores * terms.scale)
             return (
                 dq + matmul(d_products, k, (2, 1), batch=1),
-                step.add(d_keys, matmul(d_products, q, (1, 1), batch=1)),
-                step.add(d_values, matmul(weights, do, (1, 1), batch=1)),
+                step.add(d_keys, matmul(q_columns, d_products, (2, 1), batch=1)),
+                step.add(d_values, matmul(do_columns, weights, (2, 1), batch=1)),
             )
 
         dq, d_keys, d_values = row.each_step(accumulate, (jnp.zeros_like(q), *grads[1:]))

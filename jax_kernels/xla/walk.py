@@ -166,13 +166,16 @@ class Step:
         kv_heads = lax.div(row.heads[:: row.size.group], np.int32(walk.group))
         self._tokens = kv_heads[:, None] * walk.scope.kv_len + kv
         self._is_contiguous = walk.schedule is None
+        self._slots = 1 if self._is_contiguous else row.size.slots
 
     def read(self, array: Array) -> Array:
         tile = self._slice(array) if self._is_contiguous else _at(array, self._tokens.reshape(-1))
         return tile.reshape(*self._tokens.shape, -1).astype(jnp.float32)
 
-    def add(self, array: Array, tile: Array) -> Array:
-        tile = tile.reshape(-1, tile.shape[-1])
+    def add(self, array: Array, columns: Array) -> Array:
+        """`columns` is [kv heads, width, keys]. XLA would fold a plain transpose back into its product."""
+        heads, width, _ = columns.shape
+        tile = jnp.moveaxis(columns.reshape(heads, width, self._slots, -1), 1, 3).reshape(-1, width)
         if self._is_contiguous:
             total, first = self._slice(array) + tile, self._tokens[0, 0]
             return lax.dynamic_update_slice_in_dim(array, total, first, 0, allow_negative_indices=False)
