@@ -7,12 +7,9 @@ The peak is the compiler's: inputs, results, temporaries and constants, for head
 
 from __future__ import annotations
 
-import os
 import time
 import tracemalloc
 from typing import Any, NamedTuple
-
-os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
 import torch
 

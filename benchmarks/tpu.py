@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,15 +18,9 @@ from typing import Any
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from jax._src import hardware_utils  # noqa: E402
-
-HAS_TPU = hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0  # looks at the PCI bus only
-if not HAS_TPU:
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-
 import jax  # noqa: E402
 
-from benchmarks import tpu_model, tpu_ours, tpu_peers  # noqa: E402
+from benchmarks import HAS_TPU, tpu_model, tpu_ours, tpu_peers  # noqa: E402
 from benchmarks.cases import CASES, USABLE_FLOPS  # noqa: E402
 
 _CHIP_OF_KIND = {"TPU v5 lite": "v5e", "TPU v5e": "v5e", "TPU v6 lite": "v6e", "TPU v6e": "v6e"}

@@ -18,6 +18,10 @@ if not ON_TPU:  # the tests' programs are tiny, so optimising their machine code
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from hypothesis.internal.conjecture import providers  # noqa: E402
+
+# Hypothesis also draws numbers that it finds in imported source, which ties a seeded test to those run before it.
+providers._get_local_constants = providers.Constants
 
 torch.set_num_threads(1)  # its idle threads spin, and starve the other workers
 

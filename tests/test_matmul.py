@@ -9,11 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.experimental.pallas import tpu as pltpu
 
 from jax_kernels import matmul
 from jax_kernels.backends import BACKENDS
-from jax_kernels.target import CHIPS, Target
+from jax_kernels.target import CHIPS
+from tests.strict import strict_target
 from torch_bsattn import _transports, block_sparse_matmul, sampled_block_matmul
 
 
@@ -159,12 +159,6 @@ def test_coordinates_out_of_range_have_no_effect_on_a_device(backend):
     assert product.cpu().isfinite().all()
 
 
-def strict(chip):
-    """The interpreter that checks bounds, fills memory with NaN, and looks for races between two cores."""
-    options = pltpu.InterpretParams(detect_races=True, num_cores_per_device=chip.cores, random_seed=0)
-    return Target("cpu", chip, options)
-
-
 @pytest.mark.parametrize("smem_bytes", [1 << 20, 48], ids=["one launch", "several launches"])
 def test_tpu_kernels_in_the_strict_interpreter(smem_bytes, capsys):
     """Little VMEM makes two slabs of 128, the last one ragged; little SMEM splits a row between launches."""
@@ -173,7 +167,7 @@ def test_tpu_kernels_in_the_strict_interpreter(smem_bytes, capsys):
     blocks, right, left = inputs = problem.inputs()
     rows, cols = (torch.tensor(x, dtype=torch.int32) for x in (problem.rows, problem.cols))
     static = matmul.Problem("pallas_tpu", problem.shape, problem.block)
-    with _transports.override_target(strict(chip)):
+    with _transports.override_target(strict_target(chip, cores=2)):
         (product,) = _transports.call(matmul.multiply, static, (blocks, rows, cols, right))
         (sampled,) = _transports.call(matmul.sample, static, (left, right, rows, cols))
     for got, wanted in zip((product, sampled), problem.dense(*inputs), strict=True):

@@ -12,20 +12,13 @@ from jax_kernels.tpu import cost
 from jax_kernels.tpu.ladder import Ladder
 from jax_kernels.tpu.tiling import RowShape, Tiling
 from tests.reference import check, inputs, positions
+from tests.strict import strict_target
 from torch_bsattn import _transports, masks
 
 
 @contextlib.contextmanager
 def strictly(capfd, chip, cores=1):
-    """Out-of-bounds reads raise and fresh memory is NaN. Before jax 0.12 a race is only printed."""
-    params = pltpu.InterpretParams(
-        detect_races=cores > 1,
-        num_cores_per_device=cores,
-        random_seed=0,
-        uninitialized_memory="nan",
-        out_of_bounds_reads="raise",
-    )
-    with _transports.override_target(Target("cpu", chip, params)):
+    with _transports.override_target(strict_target(chip, cores)):
         yield
     printed = capfd.readouterr()
     assert "RACE" not in (printed.out + printed.err).upper().replace("TRACE", "")

@@ -70,8 +70,8 @@ def test_the_model_charges_each_compiled_region_for_its_runs():
     result = tpu_model.estimate("tests.test_tpu_model:looping_kernel", "v5e")
     (kernel,) = result.kernels
     regions = [region for _, region in kernel.root.walk()]
-    for op, runs in (("matmul", 9), ("exp", 1)):
-        assert [kernel.runs[r.start, r.stop] for r in regions if op in r.ops] == [runs]
+    for unit, runs in (("MXU", 9), ("EUP", 1)):  # the matmuls' and the exponential's
+        assert [kernel.runs[r.start, r.stop] for r in regions if r.busy.get(unit)] == [runs]
     cycles = sum(r.cycles * kernel.runs[r.start, r.stop] for r in regions)
     assert kernel.seconds > kernel.compute_seconds == pytest.approx(cycles / 1.5e9)
     assert result.xla_seconds >= 2 * 4 * TILE_BYTES / 820e9  # the transpose reads and writes the output
