@@ -113,11 +113,18 @@ def _trip_count(loop: Instruction, module: Mapping[str, Computation]) -> int:
     return bounds[0]
 
 
+def _likeness(op: Instruction, scope: Computation) -> tuple:
+    operands = (scope[name].shapes for name in op.operands)
+    return op.opcode, op.result, str(list(operands)), op.attribute(r"dimensions=(\{[^}]*\})")
+
+
 def price(
     module: Mapping[str, Computation], schedules: Mapping[str, Region], chip: str, name: str = "ENTRY"
 ) -> Iterator[tuple[str, float]]:
     """Yields each op's name and seconds."""
     spec, scope = CHIPS[chip], module[name]
+    # The compiler schedules only one of several equal ops, and names that one only for fusions.
+    equals = {_likeness(op, scope): op.name for op in scope.values() if op.name in schedules and op.opcode != "fusion"}
     for op in scope.values():
         if op.opcode == "while":
             trips = _trip_count(op, module)
@@ -128,7 +135,7 @@ def price(
             arms = [list(price(module, schedules, chip, callee)) for callee in callees]
             yield from max(arms, key=lambda arm: sum(seconds for _, seconds in arm))
         elif op.opcode != "custom-call" and not _FREE.fullmatch(op.opcode):
-            twin = op.attribute(r'deduplicated_name="([^"]+)"')
+            twin = op.attribute(r'deduplicated_name="([^"]+)"') or equals.get(_likeness(op, scope))
             schedule = schedules.get(op.name) or schedules.get(twin or "")
             guess = int(op.attribute(r'"estimated_cycles":"(\d{1,15})"') or 0)
             cycles = scheduled_cycles(schedule) if schedule else guess
