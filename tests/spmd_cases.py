@@ -11,12 +11,11 @@ import torch
 import torch_xla
 import torch_xla.distributed.spmd as xs
 from torch import nn
-from torch_xla.debug import metrics
 from torch_xla.experimental.scan_layers import scan_layers
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 import torch_bsattn as bsa
-from tests import hf_models
+from tests import hf_models, xla_activity
 from tests.isolated import ROOT
 from tests.reference import check, inputs, positions, with_gradients
 from torch_bsattn import _dropout, masks
@@ -211,15 +210,12 @@ class TestWithTorchXla:
         x = sharded(x, ("fsdp", None, None), mesh)
         torch.testing.assert_close(gradients(model, model, x), expected)
         model.zero_grad()
-        metrics.clear_all()
-        model(x).square().mean().backward()
-        graph = torch_xla._XLAC._get_xla_tensors_hlo([parameter.grad for parameter in model.parameters()])
-        torch_xla.sync()
-        torch_xla.core.xla_model.wait_device_ops()
+        with xla_activity.recorded() as activity:
+            model(x).square().mean().backward()
+            graph = torch_xla._XLAC._get_xla_tensors_hlo([parameter.grad for parameter in model.parameters()])
+            torch_xla.sync()
         assert re.search(r'f32\[2,1,64,16\]\S* custom-call.*"SPMDFullToShardShape"', graph)
-        assert metrics.metric_data("ExecuteReplicatedTime")[0] == 1
-        assert metrics.metric_data("CompileTime") is None
-        assert metrics.metric_data("TransferFromDeviceTime") is None
+        assert activity == {"executions": 1}
 
     def test_scan_layers(self):
         model, x, expected = twins(2, mesh=RING, partition_spec=("x", None, "y", None))

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from jax_kernels.target import GIB
+from tests import xla_activity
 from tests.isolated import run_python
 from tests.toy_kernels import Model, Square
 from torch_bsattn._check_tpu import _collectives, check_tpu
 
 torch_xla = pytest.importorskip("torch_xla")
-metrics = pytest.importorskip("torch_xla.debug.metrics")
 xm = pytest.importorskip("torch_xla.core.xla_model")
 pytestmark = [pytest.mark.xla, pytest.mark.libtpu]
 
@@ -49,17 +49,13 @@ class Training:
         return [t.cpu().tolist() for t in tensors], self.model.calls, self.scheduler.get_last_lr()
 
 
-def executions():
-    xm.wait_device_ops()
-    return (metrics.metric_data("ExecuteTime") or [0])[0]
-
-
 @pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e"])
 def test_compiles_forward_and_backward_and_runs_nothing(chip):
     training = Training()
-    before, environment = executions(), dict(os.environ)
-    report = check_tpu(training.step, chip=chip)
-    assert executions() == before
+    environment = dict(os.environ)
+    with xla_activity.recorded() as activity:
+        report = check_tpu(training.step, chip=chip)
+    assert "executions" not in activity
     assert dict(os.environ) == environment
     assert sorted(report.kernels) == BOTH_KERNELS
     assert (report.fits, report.host_transfers, report.collectives) == (True, 0, [])
@@ -153,9 +149,9 @@ def test_syncs_closures_and_compiled_modules_inside_the_step():
             xm.add_step_closure(logged.append, (training.step(),))
             torch_xla.sync()
 
-    before = executions()
-    assert sorted(check_tpu(step).kernels) == sorted(2 * BOTH_KERNELS)
-    assert executions() == before
+    with xla_activity.recorded() as activity:
+        assert sorted(check_tpu(step).kernels) == sorted(2 * BOTH_KERNELS)
+    assert "executions" not in activity
     torch_xla.sync(wait=True)
     assert not logged
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
+from tests import xla_activity
 from tests.isolated import ROOT
 
 sys.path.insert(0, str(ROOT / "examples"))
@@ -47,10 +48,6 @@ def test_a_twin_with_another_mask_is_reported():
 @pytest.mark.xla
 def test_on_xla_the_first_steps_match_the_dense_twin_and_each_is_one_execution():
     import torch_xla
-    from torch_xla.debug import metrics
-
-    def count(name):
-        return (metrics.metric_data(name) or [0])[0]
 
     trainer, twin, batches = started("--device", "xla")
     for batch in itertools.islice(batches, 3):
@@ -58,14 +55,10 @@ def test_on_xla_the_first_steps_match_the_dense_twin_and_each_is_one_execution()
         ours, theirs = (side.step(*side.load(batch)).item() for side in (trainer, twin))
         assert ours == pytest.approx(theirs, rel=1e-2 if trainer.bfloat16 else 1e-5)
     torch_xla.sync(wait=True)
-    metrics.clear_all()
-    for batch in itertools.islice(batches, 3):  # each has documents of its own
-        trainer.step(*trainer.load(batch))
-    torch_xla.core.xla_model.wait_device_ops()
-    assert count("ExecuteTime") == 3
-    assert count("CompileTime") == 0
-    assert count("TransferFromDeviceTime") == 0
-    assert metrics.executed_fallback_ops() == []
+    with xla_activity.recorded() as activity:
+        for batch in itertools.islice(batches, 3):  # each has documents of its own
+            trainer.step(*trainer.load(batch))
+    assert activity == {"executions": 3}
 
 
 @pytest.mark.xla

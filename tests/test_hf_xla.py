@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
+from tests import xla_activity
 from tests.hf_models import (
     CACHE,
     V5,
@@ -19,12 +20,7 @@ from tests.hf_models import (
 from torch_bsattn import masks
 
 torch_xla = pytest.importorskip("torch_xla")
-metrics = pytest.importorskip("torch_xla.debug.metrics")
 pytestmark = pytest.mark.xla
-
-
-def count(metric):
-    return (metrics.metric_data(metric) or [0])[0]
 
 
 def trainer():
@@ -62,12 +58,11 @@ def test_a_training_step_is_one_execution_with_no_recompile_or_read_back():
     step()
     torch_xla.sync(wait=True)
     before = model.model.layers[0].self_attn.q_proj.weight.cpu()
-    metrics.clear_all()
-    for index in (1, 2, 3):
-        step(index)
-        torch_xla.sync(wait=True)
-    assert (count("ExecuteTime"), count("CompileTime"), count("TransferFromDeviceTime")) == (3, 0, 0)
-    assert not metrics.executed_fallback_ops()
+    with xla_activity.recorded() as activity:
+        for index in (1, 2, 3):
+            step(index)
+            torch_xla.sync(wait=True)
+    assert activity == {"executions": 3}
     assert not torch.equal(model.model.layers[0].self_attn.q_proj.weight.cpu(), before)
 
 
@@ -100,10 +95,10 @@ def test_a_fixed_size_cache_causes_no_recompile(kind):
 
     feed(0, 10)
     feed(10, 11)
-    metrics.clear_all()
-    for start in range(11, 16):
-        feed(start, start + 1)
-    assert count("CompileTime") == count("TransferFromDeviceTime") == 0
+    with xla_activity.recorded() as activity:
+        for start in range(11, 16):
+            feed(start, start + 1)
+    assert activity == {"executions": 5}
     got = torch.cat([part.cpu() for part in logits], 1)[valid]
     eager = build(kind, "eager", num_hidden_layers=1)
     assert_same_logits(got, eager, lambda m: m(ids, valid, position_ids=position_ids).logits[valid])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jax_kernels import matmul
 from jax_kernels.backends import BACKENDS
 from jax_kernels.target import CHIPS
+from tests import xla_activity
 from tests.strict import strict_target
 from torch_bsattn import _transports, block_sparse_matmul, sampled_block_matmul
 
@@ -246,18 +247,14 @@ def test_meta_tensors():
 @pytest.mark.xla
 def test_new_coordinates_cause_no_recompile_and_no_read_back():
     import torch_xla
-    from torch_xla.debug import metrics
 
     inputs = [x.to("xla") for x in Problem().inputs()]
     for problem in (Problem(), Problem(rows=(1, 1, 0, 0, 1), cols=(0, 1, 2, 3, 2))):
         torch_xla.sync()
-        metrics.clear_all()
-        outputs = problem.ours(*inputs)
-        torch_xla.sync()
-    assert metrics.metric_data("CompileTime") is None
-    assert metrics.metric_data("TransferFromDeviceTime") is None
-    assert metrics.metric_data("ExecuteTime")[0] == 1
-    assert not metrics.executed_fallback_ops()
+        with xla_activity.recorded() as activity:
+            outputs = problem.ours(*inputs)
+            torch_xla.sync()
+    assert activity == {"executions": 1}
     torch.testing.assert_close([x.cpu() for x in outputs], problem.dense(*problem.inputs()))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
+from tests import xla_activity
 from tests.reference import BACKENDS, assert_as_accurate, check, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import _dropout, masks
 
@@ -249,7 +250,6 @@ def test_new_patterns_do_not_recompile_on_the_cpu():
 @pytest.mark.parametrize("wrap", [directly, functools.partial(checkpoint, use_reentrant=False)])
 def test_each_step_on_xla_has_a_new_pattern_and_no_recompile_or_read_back(wrap):
     import torch_xla
-    from torch_xla.debug import metrics
 
     x = inputs(q_len=64, width=8)[0].to("xla").requires_grad_()
 
@@ -260,10 +260,9 @@ def test_each_step_on_xla_has_a_new_pattern_and_no_recompile_or_read_back(wrap):
 
     torch_xla.sync(wait=True)
     step()
-    metrics.clear_all()
-    gradients = [step() for _ in range(3)]
-    assert metrics.metric_data("CompileTime") is metrics.metric_data("TransferFromDeviceTime") is None
-    assert not metrics.executed_fallback_ops()
+    with xla_activity.recorded() as activity:
+        gradients = [step() for _ in range(3)]
+    assert activity == {"executions": 3}
     assert len({tuple(gradient.cpu().flatten().tolist()) for gradient in gradients}) == 3
 
 

@@ -5,17 +5,21 @@ import torch
 
 import torch_bsattn as bsa
 from jax_kernels.target import CHIPS, Target
-from tests import toy_kernels
+from tests import toy_kernels, xla_activity
 from tests.isolated import run_python
 from torch_bsattn import _transports, masks
 
 torch_xla = pytest.importorskip("torch_xla")
-metrics = pytest.importorskip("torch_xla.debug.metrics")
 pytestmark = pytest.mark.xla
 
 
-def count(metric):
-    return (metrics.metric_data(metric) or [0])[0]
+def test_the_record_shows_every_kind_of_activity():
+    x = torch.arange(37.0).to("xla")
+    torch_xla.sync(wait=True)
+    with xla_activity.recorded() as activity:
+        (x.cos() * x).sum().item()
+    assert activity.pop("fallbacks") == ["aten::_local_scalar_dense"]
+    assert activity == {"executions": 1, "compiles": 1, "read_backs": 1}
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas_tpu"])
@@ -35,11 +39,10 @@ def test_a_training_step_is_one_execution_with_no_recompile_read_back_or_fallbac
     torch_xla.sync(wait=True)
     step(0)
     before = projection.weight.cpu()
-    metrics.clear_all()
-    for index in range(1, 4):
-        step(index)
-    assert (count("ExecuteTime"), count("CompileTime"), count("TransferFromDeviceTime")) == (3, 0, 0)
-    assert not metrics.executed_fallback_ops()
+    with xla_activity.recorded() as activity:
+        for index in range(1, 4):
+            step(index)
+    assert activity == {"executions": 3}
     assert not torch.equal(projection.weight.cpu(), before)
 
 
