@@ -49,6 +49,8 @@ class Reader:
         self._scope = scope
         self._operands = operands
         self._tables: dict[str, int] = {}
+        # One object for equal definitions: to compare two copies takes time exponential in their depth.
+        self._defined: dict[Expr, Expr] = {}
 
     def read(self, source: str, arguments: Mapping[str, Expr] = ARGUMENTS) -> Expr:
         return self._read(json.loads(source), _Place(arguments, 0, []))
@@ -66,7 +68,8 @@ class Reader:
             case ["let", definitions, inner]:
                 names = dict(place.arguments)
                 for name, definition in definitions.items():
-                    names[name] = self._read(definition, replace(place, arguments=names))
+                    value = self._read(definition, replace(place, arguments=names))
+                    names[name] = self._defined.setdefault(value, value)
                 return self._read(inner, replace(place, arguments=names), negated)
             case ["shift", offset, inner]:
                 q = apply("add", place.arguments["q"], self._read(offset, place))

@@ -70,6 +70,7 @@ def _tensors():
         "huge": integers(-(2**61), 2**61, 40),
         "high_bits": integers(0, 3, 40) << integers(32, 62, 40),
         "ends": torch.tensor([-(2**63), 2**63 - 1, 2**32 + 5, 7] * 10),
+        "ends32": torch.tensor([-(2**31), 2**31 - 1, -9, 0] * 10, dtype=torch.int32),
         "xy": integers(0, 9, 40, 2),
         "rank5": integers(0, 2, 2, 3, 5, 40, 2).bool(),
         "pairs": integers(0, 9, 40, 40),
@@ -77,19 +78,35 @@ def _tensors():
         "real": torch.rand(40, generator=generator),
         "close": 1 + integers(0, 9, 40).double() * 1e-12,
         "scalar": torch.tensor(5),
+        "tenths": integers(0, 12, 2, 40) * 0.1,
     }
+
+
+def in_place_operators(b, h, q, kv):
+    """Each keeps its dtype, and is seen under every name of the tensor."""
+    distance = other_name = (q - kv).int()
+    distance += 5
+    distance *= kv * 2**28
+    return other_name > 0
 
 
 T = type("Tensors", (), _tensors())
 FORMS = {
     "floor rules": lambda b, h, q, kv: ((q - kv) // -3 + (kv - q) % 7 + (q - kv) % -4 + (q - 20) // 3) % 2 == 0,
     "truncation": lambda b, h, q, kv: torch.div(q - kv, -3, rounding_mode="trunc") > torch.fmod(kv - q, 5),
+    "truncation of int32's end": lambda b, h, q, kv: (
+        (torch.div(T.ends32[q], -7, rounding_mode="trunc") > kv) ^ (torch.fmod(T.ends32[kv], 7) < q % 3 - 2)
+    ),
     "bits": lambda b, h, q, kv: (((q ^ kv) >> 1 | ~q << 2) & (1 << kv % 5)).bool(),
     "long shifts": lambda b, h, q, kv: (T.ids32[q] >> kv) + (T.ids32[q] << kv.int()) > 0,
     "reflected": lambda b, h, q, kv: (30 - q > 100 // (kv + 1)) ^ (np.int64(7) % (h + 1) + 2 ** (q % 4) < kv),
     "keywords": lambda b, h, q, kv: torch.clamp(input=q, max=kv + 3).sub(kv, alpha=2).where(q > 9, h) >= 0,
     "logic": lambda b, h, q, kv: torch.logical_xor(q % 3, kv % 2) * (q > 2) + torch.logical_not(kv - q),
     "in place": lambda b, h, q, kv: (q - kv).abs_().mul_(2) < 7,
+    "in-place operators": in_place_operators,
+    "Python's dtypes": lambda b, h, q, kv: q.new_ones((), dtype=bool) & ((q > kv).sign().to(int) + q.to(float) > 9),
+    "devices": lambda b, h, q, kv: T.ids.cpu()[b, q.cpu()] + (9 if q.is_cuda else 0) > T.ids[b, kv],
+    "norm": lambda b, h, q, kv: torch.norm((T.xy[q] - T.xy[kv]).float()) < 3,
     "constant": noop_mask,
     "new_ones": lambda b, h, q, kv: q.new_ones((), dtype=torch.bool) & (kv > torch.full_like(q, 7)),
     "own table": lambda b, h, q, kv: (q - kv).abs() < torch.tensor([2, 5, 9], device=q.device)[h],
@@ -124,6 +141,41 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_form_is_create_masks(form):
     assert_same(FORMS[form])
+
+
+def test_each_float_operation_rounds_as_in_torch():
+    """A compiler would fuse a product with a sum, and gather constants, which moves pairs on a boundary."""
+    x, y = T.tenths
+    mask_mod = one_a_head(
+        [
+            lambda b, h, q, kv: (x[q] - x[kv]) ** 2 + (y[q] - y[kv]) ** 2 <= 0.25,
+            lambda b, h, q, kv: x[q] * y[kv] - y[q] * x[kv] >= 0,
+            lambda b, h, q, kv: x[q] + 0.1 + 0.2 >= x[kv],
+            lambda b, h, q, kv: q * 0.1 * 3 >= kv * 0.3,
+            lambda b, h, q, kv: ((q + 8) * 0.7 + 0.1).floor() >= kv,
+            lambda b, h, q, kv: (q - kv) * 0.1 - 0.5 > 0,
+        ]
+    )
+    sizes = Sizes(1, 6, 40, 40)
+    assert_same(mask_mod, sizes)
+    _, tables = masks.from_mask_mod(mask_mod)._lowered(sizes, torch.device("cpu"))
+    assert max(table.numel() for table in tables) == 40, "it left the kernels for a table of pairs"
+
+
+def test_a_deep_function_may_be_used_twice():
+    """Its two copies are 3**20 operations each, if compared as trees."""
+
+    def scrambled(b, h, q, kv):
+        x = (q - kv).int()
+        for _ in range(20):
+            x = x ^ (x >> 3) ^ (x << 2)
+        return x % 3 == 0
+
+    sizes = Sizes(1, 1, 8, 8)
+    once, twice = masks.from_mask_mod(scrambled), masks.from_mask_mod(scrambled) | masks.from_mask_mod(scrambled)
+    exprs = [View(mask._lowered(sizes, torch.device("cpu"))[0], *sizes).read([])[0] for mask in (once, twice)]
+    assert exprs[1].args[0] is exprs[1].args[1]
+    assert len(list(exprs[1].walk())) == len(list(exprs[0].walk())) + 1
 
 
 def random_mask_mod(seed):
@@ -243,6 +295,42 @@ def test_an_index_out_of_range_is_harmless_where_it_is_masked():
     assert torch.equal((window | prefix).to_dense(1, 1, 200, 200)[0, 0], expected)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda flags: lambda b, h, q, kv: (q < 20) & (kv <= q) & flags[kv],
+        lambda flags: lambda b, h, q, kv: (kv >= 10) | flags[kv],
+        lambda flags: lambda b, h, q, kv: torch.where(q - 20 < 0, flags.long()[q], kv % 2) > 0,
+        lambda flags: lambda b, h, q, kv: (kv // 2 < 16) & flags[: len(flags) // 2 + 6][kv // 2],
+    ],
+)
+def test_a_tensor_may_end_where_the_positions_mask_it(build):
+    flags, sizes = T.ids[0] > 0, (1, 1, 40, 40)
+    assert torch.equal(masks.from_mask_mod(build(flags[:20])).to_dense(*sizes), dense(build(flags), sizes))
+
+
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, q, kv: (q < 21) & (kv <= q) & (T.real[:20][kv] > 0.5),
+        lambda b, h, q, kv: (kv < 10) | (T.real[:20][kv] > 0.5),
+        lambda b, h, q, kv: (q - kv == 7) & (kv % 8 == 5) & (T.ids[0, :20][kv] > 0),
+        lambda b, h, q, kv: T.close[:20][kv] > T.close[q],
+    ],
+)
+def test_a_tensor_may_not_end_where_it_is_still_read(mask_mod):
+    with pytest.raises(ValueError, match="20 keys but the call has 40"):
+        masks.from_mask_mod(mask_mod).to_dense(1, 1, 40, 40)
+
+
+def test_a_row_shifted_before_a_guarded_tensor_does_not_wrap_round_to_its_end():
+    def mask_mod(b, h, q, kv):
+        return (q < 6 * T.scalar) & (T.ids[b, q] == T.ids[b, kv])
+
+    expected = torch.nn.functional.pad(dense(mask_mod, SMALL)[:, :, :2], (0, 0, 2, 0))
+    assert torch.equal(masks.from_mask_mod(mask_mod).shift(-2).to_dense(2, 3, 4, 40), expected)
+
+
 @pytest.mark.parametrize("form", ["floor rules", "long axis", "int64 bits"])
 def test_shifts_nest_and_differ_by_example(form):
     offsets = torch.tensor([3, 20])
@@ -302,6 +390,26 @@ def test_the_backward_uses_the_forwards_values():
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), query) for x in (out, expected)))
 
 
+def test_autocast_does_not_reach_the_function():
+    """Else the backward, which runs outside it, would see another mask than the forward."""
+    rows = 1 + T.real[:, None].expand(40, 3) / 100
+
+    def mask_mod(b, h, q, kv):
+        return (rows[q][None] @ rows[kv][:, None]).sum() > 3.03
+
+    mask, tensors = masks.from_mask_mod(mask_mod), inputs(q_len=40, width=8, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        out = bsa.block_sparse_attention(*tensors, mask)
+    assert torch.equal(out, bsa.block_sparse_attention(*tensors, mask))
+
+
+def test_a_mask_may_be_built_with_a_model_on_the_meta_device():
+    with torch.device("meta"):
+        mask = masks.from_mask_mod(FORMS["own table"]) & masks.from_mask_mod(lambda b, h, q, kv: q > torch.tensor(3))
+    expected = dense(FORMS["own table"], SMALL) & (positions(40)[0] > 3)
+    assert torch.equal(mask.to_dense(*SMALL), expected)
+
+
 def test_a_module_is_copied_pickled_and_compiled():
     tensors = inputs(q_len=64, width=8)
     ids, limit = (torch.arange(64) % 9 == 0).long(), torch.tensor(6)
@@ -321,7 +429,9 @@ def test_a_mask_is_built_inside_a_compiled_function():
     def attend(query, key, value, ids):
         def mask_mod(b, h, q, kv):
             first, second = torch.stack([ids[b, q], ids.flip(1)[b][kv]])
-            return ~(first != second) & (q.to(ids.dtype) - kv < query.shape[2] // 2)
+            allowed = ~(first != second)
+            allowed &= q.to(ids.dtype) - kv < query.shape[2] // 2
+            return allowed
 
         return bsa.block_sparse_attention(query, key, value, masks.from_mask_mod(mask_mod))
 
@@ -359,6 +469,10 @@ def test_building_a_mask_leaves_jax_alone(monkeypatch):
         (lambda b, h, q, kv: T.xy[q] > kv, ValueError, r"returns shape \[2\]"),
         (lambda b, h, q, kv: T.real[q, kv] > 0, ValueError, "too many indices"),
         (lambda b, h, q, kv: (T.ids == q).nonzero().sum() > 0, ValueError, "nonzero.*depend on a value"),
+        (lambda b, h, q, kv: torch.rand(()) < 0.5, TypeError, r"random numbers \(rand\).*outside"),
+        (lambda b, h, q, kv: torch.rand_like(T.real)[q] < 0.5, TypeError, "random numbers"),
+        (lambda b, h, q, kv: (q - kv).div_(2) > 3, TypeError, "float32 in place in a tensor of torch.int64"),
+        (lambda q, kv: q > kv, TypeError, r"takes \(q, kv\); pass a function of \(b, h, q_idx, kv_idx\)"),
         ("causal", TypeError, "is a str"),
     ],
 )

@@ -42,7 +42,9 @@ def everything(score, b, h, q, kv):
     """ALiBi, decay with int64 time, a per-token term that torch works out, and a short table of distances."""
     decay = torch.exp(-(TIME[b, q] - TIME[b, kv]).abs() / 300)
     bucket = (q - kv).abs().clamp(max=7)
-    return alibi(score * decay, b, h, q, kv) + torch.erf(PER_TOKEN[b, kv]) + BUCKETS[h, bucket]
+    score = alibi(score * decay, b, h, q, kv)
+    score += torch.erf(PER_TOKEN[b, kv])
+    return score + BUCKETS[h, bucket]
 
 
 def functions(score, b, h, q, kv):
@@ -151,6 +153,8 @@ def test_a_captured_tensor_that_requires_a_gradient_is_an_error_unless_none_is_t
         (lambda s, b, h, q, kv: s if q > kv else -s, TypeError, "score_mod.*control flow"),
         (lambda s, b, h, q, kv: s + SLOPES, ValueError, r"returns shape \[2\]"),
         (lambda s, b, h, q, kv: s + torch.ones(9)[kv], ValueError, "9 keys but the call has 64"),
+        (lambda b, h, q, kv: q > kv, TypeError, r"takes \(b, h, q, kv\); pass a function of \(score, b"),
+        (lambda s, b, h, q, kv: s + torch.randn(()), TypeError, "random numbers"),
         (torch.ones(3), TypeError, "is a Tensor"),
     ],
 )

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_bsattn._flex import program, record
-from torch_bsattn._flex.program import POSITIONS, Layout, Program
+from torch_bsattn._flex import overruns, program, record
+from torch_bsattn._flex.program import Layout, Program
 from torch_bsattn._flex.replay import Replay
 from torch_bsattn._flex.terms import Term, Unsupported
-from torch_bsattn._flex.translate import Reach, Table, Translation
+from torch_bsattn._flex.translate import Table, Translation
 from torch_bsattn._operands import Sizes
 
 _CARRIED = (torch.bool, torch.int32, torch.float32)
-_COUNTED = {"b": "examples", "h": "heads", "q": "queries", "kv": "keys"}
+_ANY_LENGTH = 2**31 - 1
 
 
 class _Function(NamedTuple):
@@ -40,13 +40,14 @@ def lower(
     if not any('_mod", ' in source for source in sources):
         return sources, operands
     layouts = tuple((tuple(operand.shape), operand.dtype) for operand in operands)
-    lowering = _lowering(tuple(sources), layouts, sizes)
     tables: list[Tensor] = []
-    for function in lowering.functions:
-        offsets = [operands[number] for number in function.offsets]
-        captured = operands[function.first_operand :]
-        replay = Replay(function.program, function.examples, captured, sizes, offsets, device)
-        tables += map(replay.table, function.tables)
+    with torch._C._DisableAutocast():  # it is off in the backward, which must get the forward's tables
+        lowering = _lowering(tuple(sources), layouts, sizes)
+        for function in lowering.functions:
+            offsets = [operands[number] for number in function.offsets]
+            captured = operands[function.first_operand :]
+            replay = Replay(function.program, function.examples, captured, sizes, offsets, device)
+            tables += map(replay.table, function.tables)
     # No source names a captured tensor any more, and a transport would refuse an int64 one.
     kept = [x if x.dtype in _CARRIED else torch.zeros(1, dtype=torch.int32, device=device) for x in operands]
     return lowering.sources, [*kept, *tables]
@@ -65,17 +66,9 @@ class _Lowering:
             case ["from", count, inner]:
                 return ["from", count, self._visit(inner, first + count, shifts)]
             case ["shift", ["take", operand, *index] as offset, inner]:
-                return [
-                    "shift",
-                    offset,
-                    self._visit(inner, first, (*shifts, ["take", first + operand, *index])),
-                ]
+                return ["shift", offset, self._visit(inner, first, (*shifts, ["take", first + operand, *index]))]
             case ["mask_mod" | "score_mod" as kind, recorded]:
-                return [
-                    "from",
-                    -first,
-                    self._function(kind, program.parse(json.dumps(recorded)), first, shifts),
-                ]
+                return ["from", -first, self._function(kind, program.parse(json.dumps(recorded)), first, shifts)]
             case list():
                 return [self._visit(part, first, shifts) for part in node]
         return node
@@ -102,22 +95,15 @@ class _Lowering:
         lowered = ["let", {"row": row, **definitions}, result]
         for reach in translation.reaches:
             if reach.position == "q" and shifts:
-                lowered = ["spans", min(reach.size * reach.block, 2**31 - 1), lowered]
+                lowered = ["spans", min(reach.covered, _ANY_LENGTH), lowered]
             else:
-                _check_reach(kind, reach, self._sizes[POSITIONS.index(reach.position)])
+                overruns.check(kind, reach, translation.result, self._sizes, bool(shifts))
+        if shifts and any(reach.position == "q" for reach in translation.guarded):
+            lowered = ["spans", _ANY_LENGTH, lowered]  # only the rows before the first are outside
         return lowered
 
 
 _lowering = functools.lru_cache(256)(_Lowering)
-
-
-def _check_reach(kind: str, reach: Reach, length: int) -> None:
-    covered, counted = reach.size * reach.block, _COUNTED[reach.position]
-    if covered < length and not (reach.size == 1 and reach.position in ("b", "h")):
-        raise ValueError(
-            f"the {kind} indexes a tensor that covers {covered} {counted} but the call has {length}; capture one "
-            f"for {length} {counted}, or clamp the index."
-        )
 
 
 def _written(result: Term, first_table: int) -> tuple[dict[str, Any], Any, list[Table]]:

@@ -40,7 +40,7 @@ class Ref:
 
 
 class Step(NamedTuple):
-    function: str  # "Tensor.add", "torch.where"; "attribute.T" reads an attribute
+    function: str  # "Tensor.add", "torch.where"; "attribute.T" reads an attribute; "stored" is `_stored`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -140,9 +140,23 @@ def call(step: Step, value_of: Callable[[str], Any], device: torch.device) -> An
     if step.function == "Tensor.__getitem__":
         return _index(*args)
     if step.function == "torch.tensor":
-        return torch.tensor(*args, **kwargs).to(device)
+        return torch.tensor(*args, **{**kwargs, "device": "cpu"}).to(device)
+    if step.function in ("Tensor.cpu", "Tensor.cuda"):  # everything is on the attention's device
+        return args[0]
+    if step.function == "stored":
+        return _stored(*args)
     function: Any = functools.reduce(getattr, path, _NAMESPACES[prefix])
     return function(*args, **kwargs)
+
+
+def _stored(result: Tensor, target: Tensor) -> Tensor:
+    """What an in-place operation leaves in `target`."""
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise TypeError(
+            f"a mask_mod or score_mod stores {result.dtype} in place in a tensor of {target.dtype}; "
+            "make a new one instead, as in `x = x / 2`."
+        )
+    return result.to(target.dtype)
 
 
 def spelled_out(index: Any, rank: int) -> list[Any]:

@@ -6,7 +6,9 @@ without JAX, and a score_mod can be recorded afresh at every call. `make_fx` can
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import json
 import numbers
 import operator
@@ -22,12 +24,17 @@ from torch_bsattn import _arguments
 from torch_bsattn._flex import program
 from torch_bsattn._operands import Operand
 
+_PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _OTHER = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "matmul")
 _READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__contains__", "item", "tolist", "numpy")
 _READS_LAYOUT = ("shape", "dtype", "ndim", "size", "dim", "numel", "is_floating_point", "__len__")
+_PRINTS = ("__repr__", "__format__")
 _WRITES = ("__setitem__", *[f"__i{name}__" for name in _BINARY])
 _GIVES_TENSORS = ("T", "mT", "data", "values", "indices")
+_ASKS_DEVICE = ("is_cpu", "is_cuda", "is_xla", "is_meta")
+_DRAWS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson")
+_PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class Recording:
@@ -42,11 +49,14 @@ class Recording:
         name = function.split(".")[-1]
         if name in _READS_VALUES:
             self.refuse_value()
-        if name in _WRITES or "out" in kwargs or (name.endswith("_") and not name.endswith("__")):
+        self.refuse_draw(name)
+        if name in _WRITES or kwargs.get("out") is not None or (name.endswith("_") and not name.endswith("__")):
             raise TypeError(
                 f"the {self.kind} changes a tensor in place ({name}); make a new one instead, as in "
                 "`x = x.clamp(...)` or `x = torch.where(...)`."
             )
+        if function == "torch.tensor" and args and isinstance(args[0], (Symbol, Tensor)):
+            function = "torch.as_tensor"
         named = ", ".join([f'"{key}": {self.encode(value)}' for key, value in kwargs.items()])
         step = f'["{function}", {self.encode(list(args))}, ' + "{" + named + "}]"
         if step not in self.steps:
@@ -60,6 +70,13 @@ class Recording:
             "`a < b < c`; `torch.where(c, x, y)` for `if`; `torch.minimum` and `torch.maximum` for `min` and `max`; "
             "index a tensor rather than a list; and leave out `.item()`."
         )
+
+    def refuse_draw(self, name: str) -> None:
+        if name in _DRAWS or name.removesuffix("_like") in _DRAWS:
+            raise TypeError(
+                f"the {self.kind} draws random numbers ({name}), but the forward and the backward must agree on "
+                "each pair; draw a tensor outside the function, and index it inside."
+            )
 
     def encode(self, value: Any) -> str:
         if isinstance(value, Symbol):
@@ -120,16 +137,22 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name in _GIVES_TENSORS:
             return self._recording.add(f"attribute.{name}", [self], {})
+        if name in _ASKS_DEVICE:
+            return name == f"is_{self.device.type}"
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a tensor has no attribute {name!r}")
 
         def method(*args: Any, **kwargs: Any) -> Symbol:
             if not (name.endswith("_") and hasattr(Tensor, name[:-1])):
                 return self._recording.add(f"Tensor.{name}", [self, *args], kwargs)
-            self._name = self._recording.add(f"Tensor.{name[:-1]}", [self, *args], kwargs)._name
-            return self
+            return self._store(self._recording.add(f"Tensor.{name[:-1]}", [self, *args], kwargs))
 
         return method
+
+    def _store(self, result: Symbol) -> Symbol:
+        """In place: the dtype stays, and every name for this tensor sees the change."""
+        self._name = self._recording.add("stored", [result, self], {})._name
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -178,6 +201,13 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Symbol]:
     return method
 
 
+def _in_place(name: str) -> Callable[..., Symbol]:
+    def method(self: Symbol, other: Any) -> Symbol:
+        return self._store(self._recording.add(f"operator.{name}", [self, other], {}))
+
+    return method
+
+
 def _method(name: str) -> Callable[..., Symbol]:
     def method(self: Symbol, *others: Any) -> Symbol:
         return self._recording.add(f"Tensor.{name}", [self, *others], {})
@@ -188,6 +218,7 @@ def _method(name: str) -> Callable[..., Symbol]:
 for _name in _BINARY:
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
     setattr(Symbol, f"__r{_name}__", _operator(f"__{_name}__", reflected=True))
+    setattr(Symbol, f"__i{_name}__", _in_place(f"__{_name}__"))
 for _name in (*[f"__{name}__" for name in _OTHER], "__setitem__", *_READS_VALUES):
     setattr(Symbol, _name, _method(_name))
 
@@ -195,10 +226,16 @@ for _name in (*[f"__{name}__" for name in _OTHER], "__setitem__", *_READS_VALUES
 class _Indexing(TorchFunctionMode):
     """Shows us `ids[b, q]`, in which torch.compile would look for no symbol, before any other mode sees it."""
 
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _symbols([args, list(kwargs.values())]):
             return Symbol.__torch_function__(function, types, args, kwargs)
+        if not torch.compiler.is_compiling():
+            self._recording.refuse_draw(function.__name__)
         return function(*args, **kwargs)
 
 
@@ -213,25 +250,28 @@ class _Deferring(TorchFunctionMode):
         recording, kwargs = self._recording, kwargs or {}
         inputs = [x for x in program.leaves([args, list(kwargs.values())]) if isinstance(x, (Tensor, Symbol))]
         if all(isinstance(x, Tensor) and recording.is_constant(x) for x in inputs):
+            recording.refuse_draw(function.__name__)
             result = function(*args, **kwargs)
             recording.constants += [x for x in program.leaves(result) if isinstance(x, Tensor)]
             return result
         name = program.name_of(function)
         prefix, last = name.split(".")[0], name.split(".")[-1]
         asks_layout = last in _READS_LAYOUT or (prefix == "attribute" and last not in _GIVES_TENSORS)
-        if asks_layout and isinstance(args[0], Tensor):
+        if (asks_layout or last in _PRINTS) and isinstance(args[0], Tensor):
             return function(*args, **kwargs)
         return recording.add(name, args, kwargs)
 
 
 def mask_mod(fn: Callable[..., Any]) -> tuple[str, tuple[Operand, ...]]:
     """(source, captured tensors). The tensors are kept, and read at each forward."""
-    _check_callable("mask_mod", fn, "b, h, q_idx, kv_idx")
+    check_function("mask_mod", fn)
     recording = Recording("mask_mod", torch.device("cpu"))
     arguments = [Symbol(recording, name) for name in program.POSITIONS]
     if torch.compiler.is_compiling():  # the compiled graph itself redoes what is done to captured tensors
         return _finish(recording, _call(fn, arguments))
-    with _Deferring(recording):
+    # A model may be built on the meta device, where the function's own constants would have no values.
+    is_meta = torch.get_default_device().type == "meta"
+    with recording.device if is_meta else contextlib.nullcontext(), _Deferring(recording):
         result = fn(*arguments)
     check_result("mask_mod", *recording.describe(_checked(recording, result)))
     return _finish(recording, result)
@@ -239,18 +279,28 @@ def mask_mod(fn: Callable[..., Any]) -> tuple[str, tuple[Operand, ...]]:
 
 def score_mod(fn: Callable[..., Any], device: torch.device) -> tuple[str, tuple[Operand, ...]]:
     """(source, captured tensors), good for one call."""
-    _check_callable("score_mod", fn, "score, b, h, q_idx, kv_idx")
+    check_function("score_mod", fn)
     recording = Recording("score_mod", device)
     return _finish(recording, _call(fn, [Symbol(recording, name) for name in ("score", *program.POSITIONS)]))
 
 
-def _check_callable(kind: str, fn: Any, parameters: str) -> None:
+def check_function(kind: str, fn: Any) -> None:
+    parameters = _PARAMETERS[kind]
     if not callable(fn):
         raise TypeError(f"the {kind} is a {type(fn).__name__}; pass a function of ({parameters}).")
+    if torch.compiler.is_compiling() or not inspect.isfunction(fn):
+        return
+    signature = inspect.signature(fn, follow_wrapped=False)
+    try:
+        signature.bind(*parameters.split())
+    except TypeError:
+        raise TypeError(
+            f"the {kind} takes ({', '.join(signature.parameters)}); pass a function of ({parameters})."
+        ) from None
 
 
 def _call(fn: Callable[..., Any], arguments: list[Symbol]) -> Any:
-    with _Indexing():
+    with _Indexing(arguments[0]._recording):
         return fn(*arguments)
 
 
@@ -298,6 +348,7 @@ def _name_of(function: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _encode_constant(value: Any) -> str:
+    value = _PYTHON_DTYPES.get(value, value) if isinstance(value, type) else value
     if isinstance(value, torch.device) or (isinstance(value, str) and value.startswith(("cpu", "xla", "cuda"))):
         return _tagged("device", "0")
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):

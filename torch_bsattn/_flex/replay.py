@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jax_kernels import limits
+from jax_kernels.scope import ceil_div
 from torch_bsattn._flex import terms
 from torch_bsattn._flex.program import POSITIONS, Program
 from torch_bsattn._flex.translate import WORD, Table
@@ -94,7 +95,7 @@ class Replay:
         reads = self._program.reads
         by_example = "b" in reads[name] or any(offset.numel() > 1 for offset in self._offsets)
         groups = (batch if by_example else 1) * (heads if "h" in reads[name] else 1)
-        words = -(-kv_len // WORD)
+        words = ceil_div(kv_len, WORD)
         limits.check_table(
             "a bit for each pair of tokens, since a part of its mask_mod cannot run in the kernels",
             4 * groups * q_len * words,

@@ -42,11 +42,23 @@ def _signed_like(sign: Scalar, size: Scalar) -> Scalar:
     return where(compute("lt", sign, 0), compute("neg", size), size)
 
 
+def _floors_away_from_zero(input: Scalar, other: Scalar) -> Scalar:
+    is_negative = compute("xor", compute("lt", input, 0), compute("lt", other, 0))
+    return compute("and", is_negative, compute("ne", compute("mod", input, other), 0))
+
+
 def _divide(input: Scalar, other: Scalar, *, rounding_mode: str | None = None) -> Scalar:
-    if rounding_mode == "trunc":
-        size = compute("floordiv", compute("abs", input), compute("abs", other))
-        return _signed_like(other, _signed_like(input, size))
-    return compute("floordiv" if rounding_mode else "div", input, other)
+    quotient = compute("floordiv" if rounding_mode else "div", input, other)
+    if rounding_mode != "trunc":
+        return quotient
+    return compute("add", quotient, terms.cast(_floors_away_from_zero(input, other), input.dtype))
+
+
+def _fmod(input: Scalar, other: Scalar) -> Scalar:
+    if input.dtype.is_floating_point:
+        return _signed_like(input, compute("mod", compute("abs", input), compute("abs", other)))
+    rest = compute("mod", input, other)  # not of `abs`, which wraps at the most negative integer
+    return where(_floors_away_from_zero(input, other), compute("sub", rest, other), rest)
 
 
 def _power(input: Scalar, exponent: Scalar) -> Scalar:
@@ -72,7 +84,7 @@ def _floor(input: Scalar) -> Scalar:
 
 def _sign(input: Scalar) -> Scalar:
     above, below = (terms.cast(compute(op, input, 0), input.dtype) for op in ("gt", "lt"))
-    return compute("sub", above, below)
+    return input if input.dtype == torch.bool else compute("sub", above, below)
 
 
 def _sigmoid(input: Scalar) -> Scalar:
@@ -108,7 +120,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "add": _sum("add"),
     "sub": _sum("sub"),
     "div": _divide,
-    "fmod": lambda input, other: _signed_like(input, compute("mod", compute("abs", input), compute("abs", other))),
+    "fmod": _fmod,
     "pow": _power,
     "square": lambda input: _power(input, terms.constant(2, input.dtype)),
     "minimum": _plain("min"),
@@ -150,57 +162,39 @@ REDUCTIONS: dict[str, Callable[[list[Scalar]], Scalar]] = {
 
 # These only move elements about.
 REARRANGEMENTS = {
-    *(
-        "index",
-        "stack",
-        "cat",
-        "unsqueeze",
-        "squeeze",
-        "view",
-        "reshape",
-        "flatten",
-        "expand",
-        "broadcast_to",
-    ),
+    *("index", "stack", "cat", "unsqueeze", "squeeze", "view", "reshape", "flatten", "expand", "broadcast_to"),
     *("permute", "transpose", "t", "T", "mT", "flip", "roll", "unbind", "split", "chunk", "narrow", "select"),
     *("repeat", "movedim"),
 }
 CASTS = {
-    *(
-        "to",
-        "type",
-        "type_as",
-        "as_tensor",
-        "bool",
-        "byte",
-        "char",
-        "short",
-        "int",
-        "long",
-        "float",
-        "double",
-    ),
-    *("half", "bfloat16", "clone", "contiguous", "pos", "positive", "cpu"),
+    *("to", "type", "type_as", "as_tensor", "bool", "byte", "char", "short", "int", "long", "float", "double"),
+    *("half", "bfloat16", "clone", "contiguous", "pos", "positive", "cpu", "cuda", "stored"),
 }
 FILLS = {"new_ones", "new_zeros", "new_full", "new_tensor", "ones_like", "zeros_like", "full_like"}
 
 
-def check_exact(term: Scalar, before: set[int]) -> None:
-    """A mask must not turn on a last bit in which a kernel's arithmetic may differ from torch's.
+def exact(result: Scalar, before: set[int]) -> Scalar:
+    """One torch call's result for a mask, which must not turn on a last bit in which a kernel differs from torch.
 
-    Looks at what `term` adds to the terms whose ids are in `before`.
+    Looks at what `result` adds to the terms whose ids are in `before`.
     """
+    roundings = _roundings(result, before)
+    if roundings > 1:
+        raise Unsupported("several roundings in one operation")
+    # The same value, in a form that keeps a compiler from fusing or regrouping its rounding with the next.
+    return compute("max", result, compute("floor", result)) if roundings else result
+
+
+def _roundings(term: Scalar, before: set[int]) -> int:
     if id(term) in before:
-        return
+        return 0
     before.add(id(term))
     if isinstance(term, terms.Wide):
-        for limb in term.limbs:
-            check_exact(limb, before)
-        return
+        return sum(_roundings(limb, before) for limb in term.limbs)
+    rounds = term.dtype.is_floating_point and term.op in ("add", "sub", "mul")
     if term.dtype.is_floating_point and term.op not in ("leaf", "take"):
         halves = term.op == "div" and term.args[1].number and abs(math.frexp(term.args[1].number)[0]) == 0.5
-        exact = term.op in ("add", "sub", "mul", "neg", "abs", "min", "max", "where", "floor", "to_float")
-        if term.dtype != torch.float32 or not (exact or halves):
+        plain = term.op in ("neg", "abs", "min", "max", "where", "floor", "to_float")
+        if term.dtype != torch.float32 or not (rounds or plain or halves):
             raise Unsupported(f"{term.op} in {term.dtype}")
-    for arg in term.args:
-        check_exact(arg, before)
+    return rounds + sum(_roundings(arg, before) for arg in term.args)

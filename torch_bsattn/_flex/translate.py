@@ -20,6 +20,7 @@ from torch import Tensor
 
 from jax_kernels.limits import MAX_SHIFT
 from torch_bsattn._flex import program, rules, terms
+from torch_bsattn._flex.overruns import Reach
 from torch_bsattn._flex.program import POSITIONS, SHORT, Layout, Program, Ref, Step
 from torch_bsattn._flex.terms import Scalar, Term, Unsupported, compute
 from torch_bsattn._operands import Sizes
@@ -34,14 +35,6 @@ class Table(NamedTuple):
 
     form: str
     name: str
-
-
-class Reach(NamedTuple):
-    """A tensor's axis of `size` is read at `position // block`."""
-
-    position: str
-    size: int
-    block: int
 
 
 @dataclass(frozen=True)
@@ -71,6 +64,7 @@ class Translation:
         self._kept: list[Scalar] = []  # so that no id in `_checked` is reused
         self.examples = source.examples(layouts)
         self.reaches: list[Reach] = []
+        self.guarded: list[Reach] = []  # the function itself minds these tensors' ends
         self._positions = {
             name: terms.argument(name, torch.int64, -reach, size - 1 + reach)
             for name, size, reach in zip(POSITIONS, sizes, (0, 0, shifts * MAX_SHIFT, 0), strict=True)
@@ -156,11 +150,10 @@ class Translation:
             raise Unsupported(f"{dtype}")
 
     def _exact(self, scalars: np.ndarray) -> np.ndarray:
-        if self._is_mask:
-            self._kept += scalars.flat
-            for scalar in scalars.flat:
-                rules.check_exact(scalar, self._checked)
-        return scalars
+        if not self._is_mask:
+            return scalars
+        self._kept += scalars.flat
+        return _each(lambda scalar: rules.exact(scalar, self._checked), scalars)
 
     def _cast(self, scalars: np.ndarray, dtype: torch.dtype) -> np.ndarray:
         def cast(x: Scalar) -> Scalar:
@@ -288,10 +281,9 @@ class Translation:
         term = replace(terms.saturated(index), dtype=torch.int32)
         bare, block = (term.args[0], term.args[1].number) if term.op == "floordiv" else (term, 1)
         if bare.op == "leaf" and bare.value in POSITIONS and block and block > 0:
-            reach = Reach(bare.value, size, block)
-            if not self._is_guarded(reach):
-                self.reaches.append(reach)
-                return term  # a row that a shift makes negative is empty anyway
+            reach = Reach(bare.value, size, block, term)
+            (self.guarded if self._is_guarded(reach) else self.reaches).append(reach)
+            return term  # a row that a shift makes negative is empty anyway
         if term.low >= 0:
             return term
         return terms.where(compute("lt", term, 0), compute("add", term, size), term)  # type: ignore[return-value]
@@ -304,7 +296,7 @@ class Translation:
                 if isinstance(other, Ref):
                     if not self._program.reads[other.name] & {"q", "kv"}:
                         return True
-                elif (reach.size - 1) * reach.block <= other <= reach.size * reach.block:
+                elif reach.covered - reach.block <= other <= reach.covered:
                     return True
         return False
 
