@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_kernels import backends
+from jax_kernels.scope import ceil_div
 from jax_kernels.target import Target
 
 
@@ -39,11 +40,11 @@ class _Axis:
 
     @property
     def blocks(self) -> int:
-        return -(-self.length // self.block)
+        return ceil_div(self.length, self.block)
 
     @property
     def cuts(self) -> int:
-        return -(-self.block // self.tile)
+        return ceil_div(self.block, self.tile)
 
     @property
     def tiles(self) -> int:

@@ -1,5 +1,6 @@
 """Bad input gets an error that names the cause, before any kernel is built."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,6 +37,8 @@ CALLS = [
     ({"query": x(2, 8, 8, 16)}, ValueError, "pass enable_gqa=True"),
     ({"query": x(2, 4, limits.MAX_LENGTH + 1, 16)}, ValueError, "past the limit"),
     ({"attn_mask": x(8, 8)}, TypeError, "additive masks are not supported"),
+    ({"attn_mask": ids(8, 8)}, TypeError, r"int64 but must be bool; convert it with `.bool\(\)`"),
+    ({"attn_mask": flags(2, 8)}, ValueError, r"2 queries but the call has 8.*masks.key_padding"),
     ({"attn_mask": "causal"}, TypeError, "attn_mask is a str"),
     ({"attn_mask": flags(8, 9)}, ValueError, "9 keys but the call has 8"),
     ({**LONG, "attn_mask": masks.documents(ids(4096))}, ValueError, "4096 keys but the call has 3000"),
@@ -47,6 +50,8 @@ CALLS = [
     ({"attn_mask": masks.documents(ids(8, device="meta"))}, ValueError, "on meta but the query is on cpu"),
     ({"scale": float("nan")}, ValueError, "scale is nan"),
     ({"scale": torch.ones(())}, TypeError, "scale is a Tensor"),
+    ({"scale": 10**400}, ValueError, "at most 1e30"),
+    ({"softcap": torch.finfo().max}, ValueError, "softcap is 3.4.*at most 1e30"),
     ({"dropout_p": 1.5}, ValueError, "from 0 to 1"),
     ({"softcap": 0}, ValueError, "positive"),
     ({"is_causal": masks.causal()}, TypeError, "is_causal is a Mask"),
@@ -65,7 +70,7 @@ def test_calls(monkeypatch, changes, error, message):
 BUILDS = [
     (lambda: masks.sliding_window(left=-1), ValueError, "left is -1; pass 0 or more"),
     (lambda: masks.sliding_window(left=3, right=0.5), TypeError, "right is a float"),
-    (lambda: masks.global_tokens(ids(8)), TypeError, "must be bool"),
+    (lambda: masks.global_tokens(ids(8)), TypeError, "must be bool.*a count as an int, and positions as"),
     (lambda: masks.documents(x(8)), TypeError, "must be integer"),
     (lambda: masks.documents(ids(1, 1, 8)), ValueError, r"\[length\] or \[batch, length\]"),
     (lambda: masks.from_blocks(flags(2, 2), 0), ValueError, "block_size is 0"),
@@ -75,11 +80,13 @@ BUILDS = [
         "global_",
     ),
     (lambda: masks.causal().shift(1.0), TypeError, "q_offset is a float"),
+    (lambda: masks.causal().shift(np.arange(2)), TypeError, "q_offset is a ndarray"),
     (lambda: masks.causal().shift(2**40), ValueError, "q_offset is 1099511627776"),
     (lambda: masks.causal() and masks.causal(), TypeError, "no truth value"),
     (lambda: masks.causal() & 3, TypeError, "int"),
     (lambda: masks.causal().to_dense(1, 1, -1, 4), ValueError, "q_len is -1"),
     (lambda: bsa.BlockSparseAttention(backend="tpu"), ValueError, "'tpu'; pass one of"),
+    (lambda: bsa.BlockSparseAttention(score_mod=3.0), TypeError, "score_mod is a float"),
 ]
 
 

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
+import torch_bsattn as bsa
 from jax_kernels import ops, planner
 from jax_kernels.inspection import View
 from jax_kernels.target import CHIPS, Target
-from tests.reference import positions
+from tests.reference import inputs, positions
 from torch_bsattn import masks
 from torch_bsattn._operands import Sizes, prepare
 
@@ -80,6 +81,26 @@ def test_shifts_add_up_and_leave_the_rest_alone():
     q, kv = positions(5, 12)
     mask = masks.causal().shift(torch.tensor(9)).shift(-2) & ~masks.causal()
     assert torch.equal(mask.to_dense(1, 1, 5, 12)[0, 0], (kv <= q + 7) & (kv > q))
+
+
+def test_a_compiled_decoding_loop_takes_its_offset_as_an_int():
+    query, key, value = inputs(1, 1, 1, 16, width=8)
+
+    def attend(offset):
+        return bsa.block_sparse_attention(query, key, value, masks.causal().shift(offset))
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert torch.equal(compiled(2), attend(2))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert all(torch.equal(compiled(offset), attend(offset)) for offset in (3, 15, 0))
+
+
+def test_a_module_may_be_given_a_bool_tensor_later():
+    tensors, module = inputs(q_len=16, width=8), bsa.BlockSparseAttention(is_causal=np.True_)
+    module.attn_mask = valid = torch.arange(16) % 3 == 0
+    expected = bsa.block_sparse_attention(*tensors, masks.key_padding(valid), is_causal=True)
+    assert torch.equal(module(*tensors, masks.causal()), expected)
+    assert torch.equal(module.to("cpu")(*tensors, masks.causal()), expected)
 
 
 def test_a_huge_window_does_not_overflow():

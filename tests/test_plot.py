@@ -44,6 +44,8 @@ def test_bad_input_and_a_missing_matplotlib_are_explained(monkeypatch):
         masks.causal().plot(1, 2, 8, 8, head=2)
     with pytest.raises(ValueError, match="nothing to draw"):
         masks.causal().plot(1, 1, 0, 8)
+    with pytest.raises(ValueError, match="tiles of 1; pass a larger tile"):
+        masks.causal().plot(1, 1, 2**20, 2**20, tile=1)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="plot extra"):
         masks.causal().plot(1, 1, 8, 8)

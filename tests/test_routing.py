@@ -69,6 +69,11 @@ def test_topk_follows_its_rule(k, causal, lengths):
     assert torch.equal(mask.to_dense(2, 4, *lengths), routed(query.detach(), key, k, 8, causal))
 
 
+def test_a_block_may_be_longer_than_any_sequence():
+    query, key, _ = inputs(q_len=9, width=8)
+    assert masks.topk_blocks(query, key, 1, block_size=2**70).to_dense(1, 1, 9, 9).all()
+
+
 def test_no_output_depends_on_a_later_token():
     def attend(query, key, value):
         mask = masks.topk_blocks(query, key, 2, block_size=8) & masks.causal()

@@ -4,26 +4,39 @@ from __future__ import annotations
 
 import numbers
 import operator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def integer(name: str, value: object, low: int | None = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+def is_integer(value: object) -> bool:
+    return not isinstance(value, bool) and isinstance(value, (int, numbers.Integral, torch.SymInt))
+
+
+def size(name: str, value: Any, low: int | None = 0) -> int:
+    """An int that torch.compile may keep symbolic."""
+    if not is_integer(value):
         raise TypeError(f"{name} is a {type(value).__name__}; pass an int.")
-    number = operator.index(value)
-    if low is not None and number < low:
-        raise ValueError(f"{name} is {number}; pass {low} or more.")
-    return number
+    if low is not None and value < low:
+        raise ValueError(f"{name} is {value}; pass {low} or more.")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def integer(name: str, value: object, low: int | None = 0) -> int:
+    """An int that is compiled in."""
+    return operator.index(size(name, value, low))
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, np.bool_):
         raise TypeError(f"{name} is a {type(value).__name__}; pass True or False.")
-    return value
+    return bool(value)
 
 
 def dense_tensor(name: str, value: object) -> Tensor:
@@ -49,5 +62,5 @@ def block_sizes(value: object) -> tuple[int, int]:
     """(queries, keys) in a block, from one size or a pair."""
     if isinstance(value, (tuple, list)) and len(value) == 2:
         return integer("block_size", value[0], 1), integer("block_size", value[1], 1)
-    size = integer("block_size", value, 1)
-    return size, size
+    side = integer("block_size", value, 1)
+    return side, side

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 
 import torch
@@ -15,13 +14,14 @@ from torch_bsattn._mask import check_lengths
 from torch_bsattn._operands import Sizes
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_LARGEST = 1e30  # the kernels multiply a scale, a softcap and its inverse by other constants, in float32
 
 
 def _number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a Python number.")
-    if not -math.inf < value < math.inf:  # type: ignore[operator]
-        raise ValueError(f"{name} is {value}; pass a finite number.")
+    if not -_LARGEST <= value <= _LARGEST:  # type: ignore[operator]
+        raise ValueError(f"{name} is {value}; pass a finite number of at most 1e30 in size.")
     return float(value)
 
 
@@ -32,8 +32,8 @@ def check_backend(backend: object) -> None:
 
 def check_numbers(scale: object, softcap: object, dropout_p: object) -> tuple[float | None, float | None, float]:
     cap = None if softcap is None else _number("softcap", softcap)
-    if cap is not None and cap <= 0:
-        raise ValueError(f"softcap is {cap}; pass a positive number, or None for no cap.")
+    if cap is not None and cap < 1 / _LARGEST:
+        raise ValueError(f"softcap is {cap}; pass a positive number, 1e-30 or more, or None for no cap.")
     probability = _number("dropout_p", dropout_p)
     if not 0 <= probability <= 1:
         raise ValueError(f"dropout_p is {probability}; pass a probability from 0 to 1.")

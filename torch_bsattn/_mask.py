@@ -53,9 +53,9 @@ class Mask:
         if isinstance(q_offset, Tensor):
             offsets = _arguments.tensor("q_offset", q_offset, "integer", (0, 1), "[] or [batch]")
         else:
-            if isinstance(q_offset, (bool, float)) or not hasattr(q_offset, "__index__"):
+            if not _arguments.is_integer(q_offset):
                 raise TypeError(f"q_offset is a {type(q_offset).__name__}; pass an int or an integer tensor.")
-            if abs(q_offset) > MAX_SHIFT:
+            if not -MAX_SHIFT <= q_offset <= MAX_SHIFT:
                 raise ValueError(f"q_offset is {q_offset}; pass one between -{MAX_SHIFT} and {MAX_SHIFT}.")
             # Not 0-d: torch_xla would turn a scalar 0 or 1 into a constant of the graph.
             offsets = torch.full((1,), q_offset, dtype=torch.int32, device="cpu")
@@ -101,15 +101,8 @@ class Mask:
         resolution, with no dense mask: a pixel is partial unless all its tiles are empty, or all full.
         """
         sizes = _sizes(batch, heads, q_len, kv_len)
-        return _plot.plot(
-            self._label,
-            functools.partial(self._inspect, inspection.picture, sizes),
-            sizes,
-            example,
-            head,
-            tile,
-            ax,
-        )
+        picture = functools.partial(self._inspect, inspection.picture, sizes)
+        return _plot.plot(self._label, picture, sizes, example, head, tile, ax)
 
     def _combine(self, op: str, symbol: str, other: Mask) -> Mask:
         if not isinstance(other, Mask):

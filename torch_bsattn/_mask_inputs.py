@@ -10,6 +10,8 @@ from torch_bsattn import _arguments, masks
 from torch_bsattn._mask import Mask
 from torch_bsattn._operands import Operand, copied, listed_blocks
 
+AnyMask = Mask | BlockMask | Tensor
+
 
 def as_mask(attn_mask: object) -> Mask | None:
     if attn_mask is None or isinstance(attn_mask, Mask):
@@ -25,7 +27,7 @@ def as_mask(attn_mask: object) -> Mask | None:
 
 
 def _from_dense(dense: Tensor) -> Mask:
-    if dense.dtype != torch.bool:
+    if dense.is_floating_point():
         raise TypeError(
             f"attn_mask has dtype {dense.dtype}, and additive masks are not supported; pass a Mask or a bool "
             "tensor in which True means attend (`attn_mask == 0` for an additive one), and any bias as score_mod."

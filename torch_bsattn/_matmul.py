@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor
 
 from jax_kernels import matmul as kernels
-from torch_bsattn import _checks, _transports
+from jax_kernels.scope import ceil_div
+from torch_bsattn import _arguments, _checks, _transports
 
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MAX_SIDE = 2**30  # of the sparse matrix, so that padded positions fit in int32
 
 
@@ -40,7 +39,7 @@ def block_sparse_matmul(
             f"there are {blocks.shape[0]} blocks but {rows.shape[0]} coordinates; give one row and one "
             "column for each block."
         )
-    num_rows = _check_integer("num_rows", num_rows, least=0)
+    num_rows = _arguments.size("num_rows", num_rows)
     _check_sides((num_rows, dense.shape[0]), blocks.shape[1:])
     return _transports.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
 
@@ -77,7 +76,7 @@ def sampled_block_matmul(
     sides = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     if len(sides) != 2:
         raise ValueError(f"block_size is {block_size}; pass one int, or a pair (bm, bn).")
-    height, width = (_check_integer("block_size", side, least=1) for side in sides)
+    height, width = (_arguments.size("block_size", side, 1) for side in sides)
     _check_sides((left.shape[0], right.shape[1]), (height, width))
     return _transports.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
 
@@ -115,20 +114,12 @@ def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], b
 def _check_coordinates(rows: Any, cols: Any, device: torch.device) -> None:
     for name, tensor in (("rows", rows), ("cols", cols)):
         _check_tensor(name, tensor, "nnz")
-        if tensor.dtype not in _INTEGERS:
+        if tensor.dtype not in _arguments.INTEGERS:
             raise TypeError(f"{name} is {tensor.dtype}; pass block coordinates as int32 or int64.")
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device} and the operands on {device}; move it there.")
     if rows.shape != cols.shape:
         raise ValueError(f"rows has {rows.shape[0]} entries and cols {cols.shape[0]}; give as many of each.")
-
-
-def _check_integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass an int.")
-    if value < least:
-        raise ValueError(f"{name} is {value}; pass at least {least}.")
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 
 
 def _check_sides(shape: Sequence[int], block: Sequence[int]) -> None:
@@ -145,7 +136,7 @@ def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) ->
     """As int32. What is out of range stays so: a plain cast would wrap 2**32 round to block 0."""
     narrowed = []
     for name, tensor, length, side in zip(("rows", "cols"), (rows, cols), *problem[1:], strict=True):
-        count = -(-length // side)
+        count = ceil_div(length, side)
         tensor = tensor.long()
         if tensor.device.type == "cpu" and (outside := (tensor < 0) | (tensor >= count)).any():
             at = int(outside.nonzero()[0])
@@ -157,7 +148,7 @@ def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) ->
     return narrowed
 
 
-@torch.library.custom_op("bsattn::block_sparse_matmul", mutates_args=())
+@torch.library.custom_op("torch_bsattn::block_sparse_matmul", mutates_args=())
 def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
     problem = kernels.Problem(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
     rows, cols = _narrow_coordinates(rows, cols, problem)
@@ -166,7 +157,7 @@ def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_row
     return _transports.call(kernels.multiply, problem, (blocks, rows, cols, dense))[0]
 
 
-@torch.library.custom_op("bsattn::sampled_block_matmul", mutates_args=())
+@torch.library.custom_op("torch_bsattn::sampled_block_matmul", mutates_args=())
 def _sample(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str) -> Tensor:
     """Blocks of `left @ right.T`."""
     problem = kernels.Problem(backend, (left.shape[0], right.shape[0]), (height, width))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_bsattn import _arguments, _checks, _sharding
+from torch_bsattn._flex import record
 from torch_bsattn._functional import block_sparse_attention, intersect
-from torch_bsattn._mask import Mask
-from torch_bsattn._mask_inputs import as_mask
+from torch_bsattn._mask_inputs import AnyMask, as_mask
 
 
 class BlockSparseAttention(torch.nn.Module):
@@ -22,7 +22,7 @@ class BlockSparseAttention(torch.nn.Module):
 
     def __init__(
         self,
-        attn_mask: Mask | Tensor | None = None,
+        attn_mask: AnyMask | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
         *,
@@ -37,6 +37,8 @@ class BlockSparseAttention(torch.nn.Module):
         super().__init__()
         _checks.check_backend(backend)
         _sharding.check_arguments(mesh, partition_spec)
+        if score_mod is not None:
+            record.check_function("score_mod", score_mod)
         self.attn_mask = as_mask(attn_mask)
         self.scale, self.softcap, self.dropout_p = _checks.check_numbers(scale, softcap, dropout_p)
         self.is_causal = _arguments.flag("is_causal", is_causal)
@@ -50,7 +52,7 @@ class BlockSparseAttention(torch.nn.Module):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attn_mask: Mask | Tensor | None = None,
+        attn_mask: AnyMask | None = None,
         *,
         sinks: Tensor | None = None,
         return_lse: bool = False,
@@ -59,7 +61,7 @@ class BlockSparseAttention(torch.nn.Module):
             query,
             key,
             value,
-            intersect(self.attn_mask, as_mask(attn_mask)),
+            intersect(as_mask(self.attn_mask), as_mask(attn_mask)),
             self.dropout_p if self.training else 0.0,
             self.is_causal,
             scale=self.scale,
@@ -95,6 +97,6 @@ class BlockSparseAttention(torch.nn.Module):
             device = fn(tensor.new_empty(0)).device
             return tensor if device.type == "meta" else tensor.to(device)
 
-        if self.attn_mask is not None:
-            self.attn_mask = self.attn_mask._moved(follow)
+        if (mask := as_mask(self.attn_mask)) is not None:
+            self.attn_mask = mask._moved(follow)
         return super()._apply(fn, recurse)  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from torch import Tensor
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
 
 _SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
+_PADDING_HINT = " Its axes are the last of [batch, heads, queries, keys]; for [batch, keys], use `masks.key_padding`."
 
 
 class Sizes(NamedTuple):
@@ -113,15 +114,20 @@ def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
             _check_length(name, operand.lengths[0], 1, sizes.q_len, "queries", _SHIFT_HINT)
     for axis, size in zip(operand.axes, tensor.shape):  # noqa: B905 - dynamo
         if axis == "batch" and size != 1 and size != sizes.batch:
-            raise ValueError(f"{name} has batch size {size} but the query has {sizes.batch}; pass {sizes.batch} or 1.")
+            raise ValueError(f"{name} has batch size {size} but the query has {sizes.batch}; {_or_one(sizes.batch)}")
         if axis == "heads" and size != 1 and size != sizes.heads:
-            raise ValueError(f"{name} has {size} heads but the query has {sizes.heads}; pass {sizes.heads} or 1.")
+            raise ValueError(f"{name} has {size} heads but the query has {sizes.heads}; {_or_one(sizes.heads)}")
         if axis in ("q?", "kv?") and size == 1:
             continue
         if axis in ("kv", "kv?", "both"):
             _check_length(name, size, operand.block_size[1], sizes.kv_len, "keys", "")
         if axis in ("q", "q?", "both") and not operand.shifted:
-            _check_length(name, size, operand.block_size[0], sizes.q_len, "queries", _SHIFT_HINT)
+            hint = _PADDING_HINT if axis == "q?" else _SHIFT_HINT
+            _check_length(name, size, operand.block_size[0], sizes.q_len, "queries", hint)
+
+
+def _or_one(size: int) -> str:
+    return "pass 1." if size == 1 else f"pass {size} or 1."
 
 
 def _check_length(name: str, size: int, block: int, length: int, side: str, hint: str) -> None:

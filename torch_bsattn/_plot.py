@@ -17,6 +17,7 @@ _LEGEND = {"empty": _EMPTY, "partial: masked": _MASKED, "partial: attends": _ATT
 _PIXELS = 512  # a side, at most
 _TILE_PIXELS = 256  # fewer, so that a thin band stays visible
 _GRID_LINES = 40
+_MOST_TILES = 1 << 30  # each is classified; the longest mask has so many of 128
 
 
 def plot(
@@ -41,6 +42,10 @@ def plot(
 
     longest = max(sizes.q_len, sizes.kv_len)
     tile = min(_arguments.integer("tile", tile, 1), longest)
+    if ceil_div(sizes.q_len, tile) * ceil_div(sizes.kv_len, tile) > _MOST_TILES:
+        raise ValueError(
+            f"{sizes.q_len} queries on {sizes.kv_len} keys make over {_MOST_TILES} tiles of {tile}; pass a larger tile."
+        )
     span, stride = ceil_div(ceil_div(longest, tile), _TILE_PIXELS), ceil_div(longest, _PIXELS)
     pairs, some, full = (x.cpu().numpy() for x in picture(int(example), int(head), tile, span, stride))
     kinds = some.astype(int) + full

@@ -47,6 +47,11 @@ def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
         end = min(count, _ENDLESS)
         source = f'["or", ["lt", "q", {end}], ["lt", "kv", {end}]]' if count else "false"
         return _Mask(f"global_tokens({count})", source)
+    if count_or_bool_tensor.dtype != _torch.bool:
+        raise TypeError(
+            f"global_tokens' tensor has dtype {count_or_bool_tensor.dtype} but must be bool, a flag for each token; "
+            "pass a count as an int, and positions as `torch.isin(torch.arange(length), positions)`."
+        )
     flags = _per_token("global_tokens' tensor", count_or_bool_tensor, "bool")
     either = f'["or", {_token(0, flags, "q")}, {_token(0, flags, "kv")}]'
     return _Mask(
@@ -122,7 +127,7 @@ def topk_blocks(query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size:
     depends on a later token. The choice is made here, on the tensors' device, and has no gradient.
     """
     k, block_size = _arguments.integer("k", k), _arguments.integer("block_size", block_size, 1)
-    indices = _routing.best_blocks(query, key, k, block_size, _arguments.flag("causal", causal))
+    indices = _routing.best_blocks(query, key, k, min(block_size, _ENDLESS), _arguments.flag("causal", causal))
     lengths = (query.shape[2], key.shape[2])
     source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
     return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,))
