@@ -42,8 +42,11 @@ CONFIGS = {
         **dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),
     },
     "modernbert": {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2, **_ENCODER},
+    "granitemoe": {"num_local_experts": 2, "num_experts_per_tok": 1, "attention_multiplier": 0.25, **_DECODER},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.15, **_ENCODER},
 }
-DECODERS = [kind for kind in CONFIGS if kind != "modernbert"]
+DECODERS = ["llama", "mistral", "gemma2", "gpt_oss", "gpt2"]
+EXPANDERS = ["granitemoe", "opt"]  # before transformers 5, they make a 4-D mask of their own from the 2-D one
 KINDS = [
     *DECODERS,
     pytest.param("modernbert", marks=pytest.mark.skipif(not V5, reason="takes no custom attention")),

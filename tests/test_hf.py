@@ -6,6 +6,7 @@ import torch
 from tests.hf_models import (
     CACHE,
     DECODERS,
+    EXPANDERS,
     KINDS,
     V5,
     assert_matches,
@@ -48,6 +49,12 @@ def test_packed_documents_give_what_they_give_alone(kind, all_ones_mask):
     inputs = {"attention_mask": padding("none")} if all_ones_mask else {}
     got = logits_and_gradients(build(kind), lambda m: m(text(), position_ids=positions_of(*ROWS), **inputs).logits)
     assert_matches(got, build(kind, "eager"), one_by_one(text(), ROWS))
+
+
+@pytest.mark.parametrize("kind", EXPANDERS)
+def test_documents_stay_apart_where_the_model_expands_its_own_mask(kind):
+    got = build(kind)(text(), padding("none"), position_ids=positions_of(*ROWS)).logits
+    assert_same_logits(got, build(kind, "eager"), one_by_one(text(), ROWS))
 
 
 def test_packing_that_transformers_detects_itself():
@@ -112,13 +119,13 @@ def test_a_prompt_longer_than_the_window_and_beam_search():
     assert torch.equal(got, wanted)
 
 
-@pytest.mark.parametrize("additive", [False, True])
-def test_a_4d_mask_is_obeyed_as_it_is(additive):
+@pytest.mark.parametrize(("kind", "additive"), [("llama", False), ("llama", True), ("granitemoe", True)])
+def test_a_4d_mask_is_obeyed_as_it_is(kind, additive):
     allowed = (torch.rand(2, 1, 40, 40, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(40).bool()
     bias = torch.where(allowed, 0, torch.finfo(torch.float32).min)
     positions = positions_of(*ROWS)  # the mask alone decides
-    got = build("llama")(text(), bias if additive else allowed, position_ids=positions).logits
-    assert_same_logits(got, build("llama", "eager"), lambda m: m(text(), bias, position_ids=positions).logits)
+    got = build(kind)(text(), bias if additive else allowed, position_ids=positions).logits
+    assert_same_logits(got, build(kind, "eager"), lambda m: m(text(), bias, position_ids=positions).logits)
 
 
 @pytest.mark.parametrize("packed", [False, True])

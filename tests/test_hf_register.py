@@ -1,6 +1,7 @@
 """`hf.register`: the user's pattern, what is refused, and what compiles."""
 
 import gc
+import importlib
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_bsattn as bsa
 from tests.hf_models import (
     CACHE,
+    EXPANDERS,
     V5,
     WINDOW,
     assert_matches,
@@ -58,7 +60,8 @@ def under(allowed):
 
     def run(model, ids):
         length = ids.shape[1]
-        return model(ids, torch.where(allowed[:length, :length].tril(), 0, -1e9)[None, None]).logits
+        bias = torch.where(allowed[:length, :length].tril(), 0, -1e9)[None, None]
+        return model(ids, bias, position_ids=positions_of([length])).logits
 
     return run
 
@@ -107,6 +110,39 @@ def test_a_pattern_keeps_its_place_in_a_sliding_cache(cache):
     assert_same_logits(torch.stack(got.logits, 1), build("mistral", "eager"), lambda m: alone(m)[:, 5:-1])
 
 
+@pytest.mark.parametrize("kind", EXPANDERS)
+def test_a_pattern_skips_padding_where_the_model_expands_its_own_mask(kind):
+    bsa.hf.register(SPARSE, name="sparse")
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    valid = torch.tensor([[0] * 3 + [1] * 9, [1] * 12])
+    got = build(kind, "sparse").generate(text(length=12), attention_mask=valid, **options)
+    alone = one_by_one(got.sequences, ([3, 12], [15]), under(PATTERNS["window"][1]))
+    assert_same_logits(torch.stack(got.logits, 1), build(kind, "eager"), lambda m: alone(m)[:, 11:-1])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("is_cross", [False, True])
+def test_a_layer_that_serves_both_kinds_gets_the_pattern_only_in_self_attention(is_cross, compiled):
+    bsa.hf.register(SPARSE, name="sparse")
+    function = transformers.AttentionInterface()["sparse"]
+
+    class Layer(torch.nn.Module):  # the flags of NLLB-MoE's decoder, for either kind
+        is_decoder, is_causal = True, False
+
+        def forward(self, query, key, value, key_value_states=None):
+            return function(self, query, key, value, None)[0].transpose(1, 2)
+
+    tensors = inputs(2, 4, 40, 40, 16, kv_heads=2)
+    q, kv = positions(40)
+    allowed = ((kv <= q) & (kv >= q - 4)) | (q < 2) | (kv < 2) | is_cross
+    exact, plain = (
+        dense_attention(*(x.to(t) for x in tensors), allowed=allowed)[0] for t in (torch.float64, torch.float32)
+    )
+    torch.compiler.reset()
+    layer = torch.compile(Layer(), backend="eager") if compiled else Layer()
+    assert_as_accurate("out", layer(*tensors, tensors[1] if is_cross else None), exact, plain, torch.float32)
+
+
 def test_a_models_own_overlay_is_traced():
     def run(model):
         embeddings = model.model.embed_tokens(text())
@@ -149,6 +185,7 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
         ({"attention_mask": torch.zeros(1, 1, 8, 8, requires_grad=True)}, ValueError, "holds a bias"),
         ({"attention_mask": torch.zeros(1, 1, 8, 5)}, ValueError, "8 queries on 8 keys"),
         ({"attention_mask": torch.ones(1, 8, 8)}, ValueError, "4-D mask"),
+        ({"attention_mask": torch.ones(3, 8)}, ValueError, "3 rows and the input has 1"),
         ({"attention_mask": masks.causal()}, TypeError, "hf.register"),
         ({"cu_seq_lens_q": [0, 8]}, TypeError, "1-D integer tensors"),
         ({"cu_seq_lens_q": torch.tensor([0, 3, 9])}, ValueError, "up to 8"),
@@ -169,10 +206,50 @@ def test_asking_for_the_weights_raises():
         build("llama")(text(), output_attentions=True)
 
 
-@pytest.mark.skipif(not V5, reason="before, Bloom builds a dense mask of its own")
-def test_a_model_that_bypasses_the_interface_raises_rather_than_going_unmasked():
-    with pytest.raises(TypeError, match="outside transformers' attention interface"):
-        build("bloom", vocab_size=97, hidden_size=16, n_layer=1, n_head=2)(text())
+BLOOM = {"vocab_size": 97, "hidden_size": 16, "n_layer": 1, "n_head": 2}
+
+
+def test_a_model_with_attention_of_its_own_is_refused_as_it_loads(tmp_path):
+    build("bloom", "eager", **BLOOM).save_pretrained(tmp_path)
+    bsa.hf.register(SPARSE, name="sparse")
+    with pytest.raises(ValueError, match=r"BloomModel computes attention itself.*'sparse'.*stay dense"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="sparse")
+
+
+def test_a_composite_model_is_refused_for_its_decoder_and_warned_of_another_part():
+    def composite(encoder, decoder, implementation="bsattn"):
+        parts = {"encoder": {**BLOOM, "model_type": encoder}, "decoder": {**BLOOM, "model_type": decoder}}
+        config = transformers.VisionEncoderDecoderConfig(**parts)
+        return transformers.VisionEncoderDecoderModel._from_config(config, attn_implementation=implementation)
+
+    bsa.hf.register()
+    with pytest.warns(UserWarning, match="BloomModel computes attention itself.*those layers stay dense"):
+        assert composite("bloom", "gpt2").decoder.config._attn_implementation == "bsattn"
+    with pytest.raises(ValueError, match="BloomModel computes attention itself"):
+        composite("gpt2", "bloom")
+    assert composite("gpt2", "bloom", {"encoder": "bsattn", "decoder": "eager"}).decoder is not None
+
+
+def test_a_users_model_may_add_attention_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "pooled_llama.py").write_text(
+        "from torch.nn import MultiheadAttention\n"
+        "from transformers import LlamaModel\n"
+        "class Pooled(LlamaModel):\n"
+        "    def __init__(self, config):\n"
+        "        super().__init__(config)\n"
+        "        self.pool = MultiheadAttention(config.hidden_size, 1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    model = importlib.import_module("pooled_llama").Pooled(build("llama").config)
+    assert model.config._attn_implementation == "bsattn"
+
+
+@pytest.mark.parametrize(("use", "error"), [(torch.zeros(1).add, TypeError), (lambda mask: mask.dtype, AttributeError)])
+def test_a_layer_that_computes_with_its_mask_raises_rather_than_going_unmasked(use, error):
+    model = build("llama")
+    model.model.layers[0].self_attn.forward = lambda attention_mask, **_: use(attention_mask)
+    with pytest.raises(error, match="outside transformers' attention interface"):
+        model(text())
 
 
 def test_patterns_that_do_not_fit_raise():

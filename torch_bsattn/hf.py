@@ -26,7 +26,8 @@ def register(
     """Lets models be loaded with `attn_implementation=name`. Registering a name again replaces it.
 
     Each layer keeps its model's scale, window, softcap, sinks and dropout. Padding is never attended to, and
-    packed documents, from `position_ids` or `cu_seq_lens_q`, never see each other.
+    packed documents, from `position_ids` or `cu_seq_lens_q`, never see each other. A model that computes
+    attention outside transformers' attention interface raises as it is loaded.
 
     Args:
         mask: a pattern to and with the mask of every self-attention layer. Its positions count a document's
@@ -50,10 +51,11 @@ def register(
         raise ImportError(
             "torch_bsattn.hf needs transformers 4.57 or newer; install torch-bsattn's hf extra."
         ) from error
-    from torch_bsattn._hf import attention, model_mask
+    from torch_bsattn._hf import attention, model_mask, own_attention
     from torch_bsattn._hf.pattern import Pattern
 
     options: dict[str, _Any] = {"backend": backend, "mesh": mesh, "partition_spec": partition_spec}
     implementation = attention.Implementation(None if pattern is None else Pattern(pattern), options)
     AttentionInterface.register(name, implementation.attend)
     AttentionMaskInterface.register(name, _functools.partial(model_mask.build, implementation.is_bucketed))
+    own_attention.refuse_under(name)

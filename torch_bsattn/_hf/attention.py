@@ -11,11 +11,11 @@ from torch import Tensor
 
 from torch_bsattn import masks
 from torch_bsattn._functional import block_sparse_attention, intersect
+from torch_bsattn._hf import caller, tensor_mask
 from torch_bsattn._hf.model_mask import ModelMask
 from torch_bsattn._hf.pattern import Pattern
 from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate
 from torch_bsattn._mask import Mask
-from torch_bsattn._mask_inputs import as_mask
 
 # Arguments of transformers' layers that change the result, and what each asks for.
 _UNSUPPORTED = {
@@ -27,7 +27,6 @@ _UNSUPPORTED = {
     "block_indices": "a list of key blocks for each query",
     "cache": "a paged cache",
 }
-_MASKED = -1e4  # the mildest value that any model adds to a score in order to mask it
 _NO_QUERY, _NO_KEY = -2, -1  # ids that match nothing
 
 
@@ -65,7 +64,7 @@ class Implementation:
             _lengthened(value, kv_len),
             mask,
             dropout,
-            scale=_own_scale(module, query) if scaling is None else scaling,
+            scale=caller.own_scale(module, query) if scaling is None else scaling,
             enable_gqa=True,
             softcap=softcap,
             sinks=s_aux,
@@ -78,8 +77,12 @@ class Implementation:
     ) -> tuple[Mask | None, tuple[int, int]]:
         """(all that limits the layer's attention, the lengths that it is made for)."""
         batch, lengths = query.shape[0], (query.shape[2], key.shape[2])
-        is_cross = _is_cross_attention(module)
+        is_cross = caller.is_cross_attention(module)
         pattern = None if is_cross else self.pattern
+        if given is not None and not isinstance(given, ModelMask):
+            given = tensor_mask.checked(given, lengths)
+            if given.dim() == 4 and not is_cross and caller.expands_its_mask(type(module)):
+                given, arguments = _as_first_given(module, given, lengths, arguments)
         position_ids = arguments.get("position_ids")
         mask: Mask | None
         if isinstance(given, ModelMask):
@@ -90,7 +93,7 @@ class Implementation:
                 )
             mask, tokens = given.mask, given.tokens
             position_ids = given.position_ids if position_ids is None else position_ids
-        elif given is None or _check_mask(given).dim() == 2:
+        elif given is None or given.dim() == 2:
             tokens = self._locate(query, key, given, None if is_cross else arguments.get("cache_position"))
             mask = _implied_mask(module, tokens, arguments)
         else:
@@ -100,8 +103,12 @@ class Implementation:
                     "registered mask must know; pass a 2-D attention_mask."
                 )
             tokens = self._locate(query, key, None, None if is_cross else arguments.get("cache_position"))
-            mask, position_ids = _dense_mask(given, lengths, tokens.padded), None
+            mask, position_ids = tensor_mask.lengthened(given, tokens.padded), None
 
+        if tokens.valid is not None and len(tokens.valid) not in (1, batch):
+            raise ValueError(
+                f"attention_mask has {len(tokens.valid)} rows and the input has {batch}; pass one for each."
+            )
         if is_cross or not _holds_positions(position_ids, batch, lengths[0]):
             position_ids = None
         starts = _sequence_starts(arguments, query, key, is_cross)
@@ -140,18 +147,17 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
         )
 
 
-def _own_scale(module: torch.nn.Module, query: Tensor) -> float:
-    """Before transformers 5, GPT-2 sends no scale and keeps these two flags."""
-    scale = query.shape[3] ** -0.5 if getattr(module, "scale_attn_weights", True) else 1.0
-    if getattr(module, "scale_attn_by_inverse_layer_idx", False):
-        scale /= module.layer_idx + 1  # type: ignore[operator]
-    return scale  # type: ignore[no-any-return]
-
-
-def _is_cross_attention(module: torch.nn.Module) -> bool:
-    """transformers has no one way to say so."""
-    in_decoder = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
-    return bool(getattr(module, "is_cross_attention", False) or in_decoder or "Cross" in type(module).__name__)
+def _as_first_given(
+    module: torch.nn.Module, allowed: Tensor, lengths: tuple[int, int], arguments: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """Undoes a model's own expansion of a 2-D mask, which knows no documents. A user's 4-D mask stays as it is."""
+    where = {name: arguments.get(name) for name in ("position_ids", "cache_position")}
+    where = {name: caller.layer_variable(module, name) if given is None else given for name, given in where.items()}
+    plain = tensor_mask.as_padding(allowed, lengths, where["cache_position"])
+    if plain is None:
+        return allowed, arguments
+    valid, is_causal = plain
+    return valid, {**arguments, **where, "is_causal": is_causal}
 
 
 def _holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
@@ -172,34 +178,6 @@ def _implied_mask(module: torch.nn.Module, tokens: Tokens, arguments: dict[str, 
     if window is not None:
         return tokens.relative(masks.sliding_window(left=window - 1, right=0 if is_causal else window - 1))
     return tokens.relative(masks.causal()) if is_causal else None
-
-
-def _check_mask(given: object) -> Tensor:
-    if not isinstance(given, Tensor):
-        raise TypeError(
-            f"attention_mask is a {type(given).__name__}; pass a 2-D or 4-D tensor, and give a sparse pattern "
-            "to torch_bsattn.hf.register."
-        )
-    if given.dim() not in (2, 4):
-        raise ValueError(f"attention_mask has shape {list(given.shape)}; pass [batch, length] or a 4-D mask.")
-    return given
-
-
-def _dense_mask(given: Tensor, lengths: tuple[int, int], padded: tuple[int, int]) -> Mask | None:
-    allowed = given[..., : lengths[1]]
-    if any([size not in (1, length) for size, length in zip(allowed.shape[2:], lengths)]):  # noqa: B905, C419
-        raise ValueError(
-            f"attention_mask has shape {list(given.shape)}; pass one for {lengths[0]} queries on {lengths[1]} keys."
-        )
-    if given.dtype != torch.bool:
-        if given.requires_grad or not ((allowed == 0) | (allowed <= _MASKED)).all():
-            raise ValueError(
-                "attention_mask holds a bias, and torch_bsattn only masks; pass a bool mask, or one of 0 and "
-                '-inf that needs no gradient, or load the model with attn_implementation="eager".'
-            )
-        allowed = allowed == 0
-    rows, columns = [0 if size == 1 else length - size for size, length in zip(allowed.shape[2:], padded)]  # noqa: B905
-    return as_mask(F.pad(allowed, (0, columns, 0, rows)))
 
 
 def _sequence_starts(arguments: dict[str, Any], query: Tensor, key: Tensor, is_cross: bool) -> Tensor | None:

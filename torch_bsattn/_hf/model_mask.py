@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -16,11 +14,16 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from jax_kernels.limits import MAX_LENGTH
 from torch_bsattn import masks
+from torch_bsattn._hf import caller
 from torch_bsattn._hf.pattern import Pattern
 from torch_bsattn._hf.tokens import Tokens, locate
 from torch_bsattn._mask import Mask
 
 _EVERYTHING = Mask("everything", "true")
+_NOT_A_TENSOR = (
+    "this model computes with its attention mask as a dense tensor, outside transformers' attention "
+    'interface, so torch_bsattn cannot serve it; load it with attn_implementation="eager" or "sdpa".'
+)
 
 
 class ModelMask(BlockMask):
@@ -55,17 +58,17 @@ class ModelMask(BlockMask):
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "this model computes with its attention mask as a dense tensor, outside transformers' attention "
-            'interface, so torch_bsattn cannot serve it; load it with attn_implementation="eager" or "sdpa".'
-        )
+        raise TypeError(_NOT_A_TENSOR)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the attention mask has no {name}: {_NOT_A_TENSOR}")
 
     __getitem__ = __add__ = __mul__ = __and__ = __or__ = __invert__ = __torch_function__  # type: ignore[assignment]
     # A tensor's operator swallows that TypeError, and then asks us.
     __radd__ = __rsub__ = __rmul__ = __rand__ = __ror__ = __torch_function__
 
 
-@torch.compiler.disable  # it looks into closures and frames
+@torch.compiler.disable  # it looks into closures
 def build(
     is_bucketed: Callable[[torch.device], bool],
     *,
@@ -90,29 +93,9 @@ def build(
     device = torch.device(device)
     tokens = locate((q_length, kv_length), (q_offset, kv_offset), attention_mask, device, is_bucketed(device))
     mask = _translate(mask_function, tokens, tokens.q, tokens.kv)
-    return ModelMask(mask, tokens, _callers_position_ids(), batch_size)
-
-
-def _callers_position_ids() -> Tensor | None:
-    """The `position_ids` of the model that is asking for a mask.
-
-    transformers never gives them to a mask function, and some models (ModernBERT, GPT-2 before version 5)
-    keep them from their attention layers too. Their packed documents would leak.
-    """
-    # Not this frame: its locals would hold itself, and so every caller's tensors, until a garbage collection.
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        variables = frame.f_locals
-        if isinstance(found := variables.get("position_ids"), Tensor):
-            return found
-        if isinstance(variables.get("self"), torch.nn.Module) or not _is_library(frame):
-            break
-        frame = frame.f_back
-    return None
-
-
-def _is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch_bsattn", "torch", "transformers")
+    # transformers never gives a mask function the positions, and some models (ModernBERT, GPT-2 before
+    # version 5) keep them from their attention layers too. Their packed documents would leak.
+    return ModelMask(mask, tokens, caller.model_variable("position_ids"), batch_size)
 
 
 def _translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Tensor) -> Mask:

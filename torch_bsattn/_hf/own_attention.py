@@ -1,0 +1,96 @@
+"""Refuses, as it is built, a model that would never call the registered function and so would stay dense.
+
+transformers takes any registered name for any model, and has no hook on loading. torch's hook on adding a
+submodule runs right after the model's config is set, and costs a forward nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+import warnings
+from types import FrameType, ModuleType
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+_LAYER = re.compile("Attention|Attn")
+_INTERFACE = re.compile("ALL_ATTENTION_FUNCTIONS|AttentionInterface")
+_BUILDS_ANY_MODEL = ("AutoModel", "AutoBackbone", "load_backbone")
+_FRAMEWORK = re.compile(r"(torch|builtins|transformers(?!\.models))(\.|$)")
+
+_names: set[str] = set()
+
+
+def refuse_under(name: str) -> None:
+    if not _names:
+        nn.modules.module.register_module_module_registration_hook(_check)
+    _names.add(name)
+
+
+def _check(model: nn.Module, *_: Any) -> None:
+    if not isinstance(model, PreTrainedModel):
+        return
+    name = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    if name not in _names or not _has_own_attention(type(model)):
+        return
+    cause = (
+        f"{type(model).__name__} computes attention itself in this version of transformers, outside the "
+        f"attention interface, so under attn_implementation={name!r}"
+    )
+    whole = _outermost(model).config
+    is_main = type(model.config) in (type(whole), type(whole.get_text_config(decoder=True)))
+    if is_main and not _wraps_other_models(type(model)):
+        raise ValueError(
+            f'{cause} it would stay dense and ignore any pattern; load it with attn_implementation="eager", '
+            "or with a newer transformers if that has moved it to the interface."
+        )
+    warnings.warn(f"{cause} those layers stay dense and ignore any pattern.", stacklevel=1)
+
+
+def _outermost(model: PreTrainedModel) -> PreTrainedModel:
+    """The model whose constructor is building this one as a part, or else this one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            owner = frame.f_locals.get("self")
+            model = owner if isinstance(owner, PreTrainedModel) and hasattr(owner, "config") else model
+        frame = frame.f_back
+    return model
+
+
+@functools.lru_cache(64)
+def _has_own_attention(kind: type) -> bool:
+    """Its layers do not exist yet, so this goes by its source files, as transformers itself does."""
+    files = _source_files(kind)
+    if not any(_LAYER.search(layer.__name__) for file in files for layer in _module_classes(file)):
+        return False
+    try:
+        return not any(_INTERFACE.search(inspect.getsource(file)) for file in files)
+    except (OSError, TypeError):  # defined at a prompt, where there is no source to go by
+        return False
+
+
+def _wraps_other_models(kind: type) -> bool:
+    """Those may use the interface, and are checked as they are built."""
+    return any(name.startswith(_BUILDS_ANY_MODEL) for file in _source_files(kind) for name in vars(file))
+
+
+def _source_files(kind: type) -> set[ModuleType]:
+    """Those that define the class, its bases, and the layers that these files import."""
+    files: set[ModuleType] = set()
+    classes = [kind]
+    while classes:
+        for base in classes.pop().__mro__:
+            file = sys.modules.get(base.__module__)
+            if file is not None and file not in files and not _FRAMEWORK.match(base.__module__):
+                files.add(file)
+                classes += _module_classes(file)
+    return files
+
+
+def _module_classes(file: ModuleType) -> list[type]:
+    return [value for value in vars(file).values() if issubclass(type(value), type) and issubclass(value, nn.Module)]
