@@ -7,6 +7,7 @@ must be the same, and on the sparse pattern before and after tuning.
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import math
 import random
 import sys
@@ -110,6 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--text", type=Path, nargs="+", help="files or folders (default: Python's help topics)")
+    parser.add_argument("--encoding", help="of the files (default: guessed for each)")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "xla"))
     parser.add_argument("--length", type=positive, default=512, help="tokens in a row")
     parser.add_argument("--window", type=positive, default=64, help="keys, with the query's own")
@@ -118,11 +120,23 @@ def main() -> None:
     parser.add_argument("--eval-rows", type=positive, default=8)
     parser.add_argument("--lr", type=float, default=5e-5)
     args = parser.parse_args()
+    if not 0 < args.lr < math.inf:
+        parser.error(f"--lr is {args.lr}; pass a positive number.")
+    if args.length < 2:
+        parser.error("a row of one token has nothing to predict; pass a --length of 2 or more.")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; pass --device cpu.")
+    if args.device == "xla" and importlib.util.find_spec("torch_xla") is None:
+        parser.error("--device xla needs torch_xla; install the xla extra.")
 
+    pattern = masks.sliding_window(left=args.window - 1) | masks.global_tokens(args.global_tokens)
+    bsa.hf.register()
+    bsa.hf.register(pattern, name="bsattn_sparse")
     try:
-        texts = [text.decode() for text in corpus.read_documents(args.text)] if args.text else language_reference()
+        documents = corpus.read_documents(args.text, args.encoding) if args.text else []
+        texts = [document.decode() for document in documents] or language_reference()
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="eager").float()
+        model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="bsattn").float()
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if args.length > (longest := getattr(model.config, "max_position_embeddings", args.length)):
@@ -139,17 +153,13 @@ def main() -> None:
     model.to(args.device).tie_weights()  # a move to xla unties them
     torch.manual_seed(0)
 
-    pattern = masks.sliding_window(left=args.window - 1) | masks.global_tokens(args.global_tokens)
-    bsa.hf.register()
-    bsa.hf.register(pattern, name="bsattn_sparse")
-
     def report(label: str, implementation: str) -> float:
         value = perplexity(model, implementation, held_out)
         print(f"{label:<44}{value:10.3f}", flush=True)
         return value
 
-    documents = sum(int((row.position_ids == 0).sum()) for row in held_out)
-    print(f"{args.model}: perplexity on {len(held_out)} rows of {args.length} tokens, {documents} documents")
+    count = sum(int((row.position_ids == 0).sum()) for row in held_out)
+    print(f"{args.model}: perplexity on {len(held_out)} rows of {args.length} tokens, {count} documents")
     eager, ours = report("eager", "eager"), report("bsattn, the model's own mask", "bsattn")
     if not math.isclose(eager, ours, rel_tol=1e-4):
         sys.exit("those two should be equal")
