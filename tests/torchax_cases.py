@@ -19,6 +19,11 @@ Q, KV = positions(160)
 ALLOWED = (KV <= Q) & (IDS[Q] == IDS[KV])
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def to_torch(array):
     return torch.from_numpy(np.array(array, np.float32))
 
