@@ -1,9 +1,11 @@
 """`masks.from_mask_mod` against PyTorch's own `create_mask`."""
 
 import copy
+import gc
 import pickle
 import random
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -160,6 +162,28 @@ def test_each_float_operation_rounds_as_in_torch():
     assert_same(mask_mod, sizes)
     _, tables = masks.from_mask_mod(mask_mod)._lowered(sizes, torch.device("cpu"))
     assert max(table.numel() for table in tables) == 40, "it left the kernels for a table of pairs"
+
+
+@pytest.mark.xla
+def test_integers_are_exact_on_the_xla_device():
+    """torch_xla's own `//` rounds to float32, and its `>>` towards zero."""
+
+    def mask_mod(huge, ids32):
+        return one_a_head(
+            [
+                lambda b, h, q, kv: huge[q] > huge[kv],
+                lambda b, h, q, kv: (huge[q] // 1000) % 5 < (huge[kv] // (-3 - kv)) % 5,
+                lambda b, h, q, kv: torch.div(huge[q], ids32[kv], rounding_mode="trunc") % 2 == 0,
+                lambda b, h, q, kv: (huge // 2**40)[q] % 3 == (2**62 // huge)[kv] % 3,
+                lambda b, h, q, kv: ((huge[q] >> kv) ^ (huge[kv] << 2 * q) ^ (ids32 >> 3)[kv]) & 1 == 1,
+            ]
+        )
+
+    sizes, mask = (1, 5, 40, 40), masks.from_mask_mod(mask_mod(T.huge.to("xla"), T.ids32.to("xla")))
+    fallbacks = compilations(torch.device("xla"))[1]
+    got = mask.to_dense(*sizes)
+    assert compilations(got.device)[1] == fallbacks
+    assert torch.equal(got.cpu(), dense(mask_mod(T.huge, T.ids32), sizes))
 
 
 def test_a_deep_function_may_be_used_twice():
@@ -378,6 +402,17 @@ def test_new_values_give_the_new_mask_and_compile_nothing(device):
         for out in outputs:
             torch.testing.assert_close(out.cpu(), expected)
     assert counts[1:] == counts[:1] * 3
+
+
+def test_lowering_leaves_no_tensor_to_the_garbage_collector():
+    """On the xla device it would be one more output of the first step, and the second would compile again."""
+    mask = masks.from_mask_mod(lambda b, h, q, kv: torch.tan(q - kv) * 2 > T.real[kv])
+    gc.disable()
+    try:
+        tables = [weakref.ref(table) for table in mask._lowered(Sizes(*SMALL), torch.device("cpu"))[1]]
+        assert [table() for table in tables] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_the_backward_uses_the_forwards_values():

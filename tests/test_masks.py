@@ -108,9 +108,9 @@ def test_a_huge_window_does_not_overflow():
 
 
 def test_ids_of_mixed_dtypes_and_on_any_device_are_compared_exactly(device):
-    ids = torch.tensor([-3, 2**32 - 3, 2**63 - 1, 2**63 - 2, -(2**63), 0, 2**53 + 1, 2**53])
+    ids = torch.tensor([-3, 2**32 - 3, 2**63 - 1, 2**63 - 2, -(2**63), 0, 2**53 + 1, 2**53, 2**60, 2**60 + 2**32])
     for kv_ids in (ids, torch.tensor([-3, 0, -1], dtype=torch.int8)):
-        dense = masks.documents(ids.to(device), kv_ids.to(device)).to_dense(1, 1, 8, len(kv_ids))
+        dense = masks.documents(ids.to(device), kv_ids.to(device)).to_dense(1, 1, len(ids), len(kv_ids))
         assert torch.equal(dense.cpu()[0, 0], ids[:, None] == kv_ids)
 
 

@@ -52,7 +52,7 @@ def as_one_word(ids: Tensor) -> Tensor:
 def as_two_words(ids: Tensor) -> Tensor:
     """Integers as int32 [2, ...], equal in both words exactly where they were equal."""
     ids = ids.to(torch.int64)
-    high = torch.div(ids, 2**32, rounding_mode="floor")  # torch_xla's >> drops the sign
+    high = torch.bitwise_right_shift(ids, 32)  # torch_xla's `//` rounds to float32, and its `>>` towards zero
     return torch.stack([ids - high * 2**32 - 2**31, high]).to(torch.int32)
 
 

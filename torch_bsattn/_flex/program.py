@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_bsattn._flex import integers
+
 POSITIONS = ("b", "h", "q", "kv")
 SHORT = 64  # elements; a longer tensor is never spelled out
 Layout = tuple[tuple[int, ...], torch.dtype]
@@ -145,6 +147,8 @@ def call(step: Step, value_of: Callable[[str], Any], device: torch.device) -> An
         return args[0]
     if step.function == "stored":
         return _stored(*args)
+    if (exact := integers.exact_result(step.function, args, kwargs, device)) is not None:
+        return exact
     function: Any = functools.reduce(getattr, path, _NAMESPACES[prefix])
     return function(*args, **kwargs)
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-LIMB = 1 << 22
+LIMB_BITS = 22
+LIMB = 1 << LIMB_BITS
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 _INT32 = torch.iinfo(torch.int32)
@@ -67,11 +68,13 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 def split(value: Any) -> list[Any]:
     """The limbs of an int or an int64 tensor. They are signed, so a small negative number needs only one."""
+    # On the xla device `//` rounds to float32, and `>>` towards zero.
+    shift_right: Any = operator.rshift if isinstance(value, int) else torch.bitwise_right_shift
     limbs = []
     for _ in range(2):
-        rest = value // LIMB
+        rest = shift_right(value, LIMB_BITS)
         limb = value - rest * LIMB
-        carry = limb // (LIMB // 2)
+        carry = shift_right(limb, LIMB_BITS - 1)
         limbs.append(limb - carry * LIMB)
         value = rest + carry
     return [*limbs, value]
@@ -262,7 +265,7 @@ def _widened(x: Scalar) -> Wide:
         return _widened_constant(x.number)
     if max(-x.low, x.high) <= 2 * _SATURATED:
         return Wide((x, _int(0), _int(0)), x.low, x.high, canonical=max(-x.low, x.high) < LIMB // 2)
-    limbs = _narrow("and", x, _int(LIMB - 1)), _narrow("shr", x, _int(22)), _int(0)
+    limbs = _narrow("and", x, _int(LIMB - 1)), _narrow("shr", x, _int(LIMB_BITS)), _int(0)
     return Wide(limbs, x.low, x.high)
 
 

@@ -78,7 +78,8 @@ class Translation:
             try:
                 self._values[name] = self._translate(name, source.steps[name])
             except Unsupported as cause:
-                self._values[name] = self._left_to_torch(name, cause)
+                # Only copies are raised and kept: a traceback would keep the callers' tensors alive in a cycle.
+                self._values[name] = self._left_to_torch(name, Unsupported(*cause.args))
         result = self._elements(source.result).item()
         self.result: Any = terms.cast(result, torch.bool if self._is_mask else torch.float32)
 
@@ -131,7 +132,7 @@ class Translation:
         """A value as an array of scalars, if it is short."""
         found = self._values[value.name] if isinstance(value, Ref) else Unsupported("a list")
         if isinstance(found, Unsupported):
-            raise found
+            raise Unsupported(*found.args)
         return _spelled_out(found) if isinstance(found, _Indexed) else found
 
     def _literal(self, name: str, step: Step) -> np.ndarray:
