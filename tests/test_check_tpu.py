@@ -162,16 +162,24 @@ def test_reads_by_the_host_are_counted_and_compiled():
     def step():
         loss = Square.apply(x).sum()
         assert not loss.isnan()
-        return loss.item(), f"{loss:.2f}", loss.to("cpu"), loss.to(torch.bfloat16).cpu().numel()
+        moved = loss.to("cpu"), loss.type_as(torch.ones(1)), torch.as_tensor(loss, device="cpu")
+        return loss.item(), f"{loss:.2f}", moved, loss.to(torch.bfloat16).cpu().numel()
 
     report = check_tpu(step)
-    assert (report.host_transfers, report.kernels) == (5, ["square_forward"])
+    assert (report.host_transfers, report.kernels) == (7, ["square_forward"])
 
 
-def test_a_step_that_depends_on_values_is_refused():
-    x = torch.ones(8, 128).to("xla")
+@pytest.mark.parametrize("use", [torch.nonzero, lambda tensor: tensor.type(torch.FloatTensor)])
+def test_a_step_that_depends_on_values_is_refused(use):
+    x, kept = torch.ones(8, 128).to("xla"), []
+
+    def step():
+        kept.append(Square.apply(x))
+        return use(kept[0])
+
     with pytest.raises(ValueError, match="needs a tensor's value"):
-        check_tpu(lambda: Square.apply(x).nonzero())
+        check_tpu(step)
+    assert kept[0].cpu().isnan().all()
     assert Square.apply(x).sum().item() == 1024
 
 

@@ -61,9 +61,9 @@ def check_tpu(step: Callable[[], object], *, chip: str = "v5e", topology: str | 
     for package in ("torch_xla", "libtpu"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"check_tpu needs {package}; install torch-bsattn's xla extra, on Linux.")
-    from torch_bsattn._transports import libtpu, xla_capture
+    from torch_bsattn._transports import libtpu, spmd, xla_capture
 
-    devices = _devices(chip, topology, xla_capture.partitions())
+    devices = _devices(chip, topology, spmd.partitions())
     known = xla_capture.xla_tensors()
     # Autograd keeps a thread for each device, and counts them in an int8.
     threaded = torch._C._is_multithreading_enabled() and len(devices) < 128

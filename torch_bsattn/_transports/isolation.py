@@ -94,11 +94,8 @@ def tracing(target: Target | None = None, device: Any = None) -> Iterator[None]:
         stack.enter_context(backends_held_back())
         stack.enter_context(default_options())
         stack.enter_context(config.default_device(device or cpu_device()))
-        for option, value in (
-            (
-                _mesh_options.device_context,
-                mesh.empty_concrete_mesh,
-            ),  # these two undo the user's jax.set_mesh
+        for option, value in (  # these two undo the user's jax.set_mesh
+            (_mesh_options.device_context, mesh.empty_concrete_mesh),
             (_mesh_options.abstract_mesh_context_manager, compat.abstract_mesh(target)),
         ):
             stack.callback(option.set_local, option.swap_local(value))

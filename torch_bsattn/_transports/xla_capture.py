@@ -46,11 +46,6 @@ class _Input:
     untouched: str = ""  # the description of its stand-in
 
 
-def partitions() -> int:
-    """The number of devices over which a graph is partitioned."""
-    return torch_xla.runtime.global_runtime_device_count() if torch_xla.runtime.is_spmd() else 1
-
-
 def capture(step: Callable[[], object], known: Sequence[torch.Tensor]) -> Graph | None:
     """All that `step` and a sync after it would run, or None if that is nothing. `known`: `xla_tensors()`."""
     with _random_state_kept(), _stand_ins(known) as inputs, _execution_refused(inputs):
@@ -173,12 +168,21 @@ def discard_traced_values(known: Sequence[torch.Tensor]) -> None:
     """Blanks the tensors that outlive the step and wait on a kernel; they would break the next sync."""
     keep = {id(tensor) for tensor in known}
     for tensor in xla_tensors():
-        if id(tensor) not in keep and "bsattn::" in _XLAC._get_xla_tensors_text([tensor]):
-            blank = torch.nan if tensor.is_floating_point() else 0
-            value = torch.full((), blank, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-            _assign(tensor, value)
-            if tensor.grad_fn is not None:  # which holds saved tensors, out of our reach
-                torch._C._swap_tensor_impl(tensor, value.detach())
+        if id(tensor) in keep:
+            continue
+        try:
+            if "bsattn::" in _XLAC._get_xla_tensors_text([tensor]):
+                _blank(tensor, tensor.shape)
+        except RuntimeError:  # a refused read has left it with no graph, no data and no shape
+            _blank(tensor, ())
+
+
+def _blank(tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    blank = torch.nan if tensor.is_floating_point() else 0
+    value = torch.full((), blank, dtype=tensor.dtype, device=tensor.device).expand(shape)
+    _assign(tensor, value)
+    if tensor.grad_fn is not None:  # which holds saved tensors, out of our reach
+        torch._C._swap_tensor_impl(tensor, value.detach())
 
 
 @contextlib.contextmanager
@@ -224,6 +228,10 @@ class _HostReads(TorchFunctionMode):
             options = {key: value for key, value in kwargs.items() if key != "copy"}
             device = torch._C._nn._parse_to(*args[1:], **options)[0]
             return device is not None and device.type == "cpu"
+        if name in ("as_tensor", "asarray", "tensor"):
+            return kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
+        if name == "type_as":
+            return bool([*args, *kwargs.values()][1].is_cpu)
         return args[0].is_cpu if name == "copy_" else bool(self._BY_VALUE.fullmatch(name))
 
     def _answer(self, tensor: torch.Tensor) -> torch.Tensor:
