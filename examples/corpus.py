@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import codecs
 import io
 import random
 import sys
@@ -18,6 +20,14 @@ VOCABULARY = 257
 
 def standard_library() -> list[Path]:
     return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+
+
+def encoding_flag(text: str) -> str:
+    try:
+        b"text".decode(text, "ignore")  # refuses codecs such as hex too
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"got {text!r}; pass a name such as utf-8 or cp1252") from None
+    return codecs.lookup(text).name
 
 
 def read_text(path: Path, encoding: str | None) -> str | None:

@@ -111,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--text", type=Path, nargs="+", help="files or folders (default: Python's help topics)")
-    parser.add_argument("--encoding", help="of the files (default: guessed for each)")
+    parser.add_argument("--encoding", type=corpus.encoding_flag, help="of the files (default: guessed for each)")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "xla"))
     parser.add_argument("--length", type=positive, default=512, help="tokens in a row")
     parser.add_argument("--window", type=positive, default=64, help="keys, with the query's own")

@@ -7,7 +7,6 @@ are repeated by a twin on PyTorch's dense attention, and must give the same loss
 from __future__ import annotations
 
 import argparse
-import codecs
 import importlib.util
 import itertools
 import math
@@ -143,13 +142,6 @@ _size = _number(int, 1, "a whole number, 1 or more")
 _rate = _number(float, sys.float_info.min, "a positive number")
 
 
-def _encoding(text: str) -> str:
-    try:
-        return codecs.lookup(text).name
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"got {text!r}; pass a name such as utf-8 or cp1252") from None
-
-
 def _mesh_shape(text: str) -> tuple[int, ...]:
     parts = [part.strip().partition("=") for part in text.split(",")]
     sizes = {name: size for name, _, size in parts}
@@ -169,7 +161,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
     files = "files, or folders of them; each is a document (default: Python's standard library)"
     option("--text", None, files, type=Path, nargs="+", metavar="PATH")
-    option("--encoding", None, "of the files (default: guessed for each)", type=_encoding)
+    option("--encoding", None, "of the files (default: guessed for each)", type=corpus.encoding_flag)
     option("--device", "auto", "auto takes a TPU if there is one", choices=("auto", "cpu", "xla"))
     option("--mesh", None, "shard over devices, as in batch=2,heads=1,sequence=2", type=_mesh_shape)
     chips = ("v4", "v5e", "v5p", "v6e")

@@ -137,6 +137,7 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         ("--steps 0", "pass a whole number, 1 or more"),
         ("--length 2k", "got '2k'"),
         ("--encoding ansi-ish", "pass a name such as"),
+        ("--encoding hex", "pass a name such as"),
         ("--lr nan", "pass a positive number"),
         ("--length 65536", "add --twin-steps 0"),
         ("--mesh 2x2", "as in batch=2,sequence=2"),
