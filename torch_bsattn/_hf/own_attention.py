@@ -35,15 +35,16 @@ def _check(model: nn.Module, *_: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         return
     name = getattr(getattr(model, "config", None), "_attn_implementation", None)
-    if name not in _names or not _has_own_attention(type(model)):
+    kind: type = type(model)
+    if name not in _names or not _has_own_attention(kind):
         return
     cause = (
-        f"{type(model).__name__} computes attention itself in this version of transformers, outside the "
+        f"{kind.__name__} computes attention itself in this version of transformers, outside the "
         f"attention interface, so under attn_implementation={name!r}"
     )
     whole = _outermost(model).config
     is_main = type(model.config) in (type(whole), type(whole.get_text_config(decoder=True)))
-    if is_main and not _wraps_other_models(type(model)):
+    if is_main and not _wraps_other_models(kind):
         raise ValueError(
             f'{cause} it would stay dense and ignore any pattern; load it with attn_implementation="eager", '
             "or with a newer transformers if that has moved it to the interface."
