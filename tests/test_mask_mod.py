@@ -176,10 +176,11 @@ def test_integers_are_exact_on_the_xla_device():
                 lambda b, h, q, kv: torch.div(huge[q], ids32[kv], rounding_mode="trunc") % 2 == 0,
                 lambda b, h, q, kv: (huge // 2**40)[q] % 3 == (2**62 // huge)[kv] % 3,
                 lambda b, h, q, kv: ((huge[q] >> kv) ^ (huge[kv] << 2 * q) ^ (ids32 >> 3)[kv]) & 1 == 1,
+                lambda b, h, q, kv: (ids32[q] & huge[kv]) % 3 == 0,
             ]
         )
 
-    sizes, mask = (1, 5, 40, 40), masks.from_mask_mod(mask_mod(T.huge.to("xla"), T.ids32.to("xla")))
+    sizes, mask = (1, 6, 40, 40), masks.from_mask_mod(mask_mod(T.huge.to("xla"), T.ids32.to("xla")))
     fallbacks = compilations(torch.device("xla"))[1]
     got = mask.to_dense(*sizes)
     assert compilations(got.device)[1] == fallbacks

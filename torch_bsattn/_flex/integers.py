@@ -1,6 +1,7 @@
-"""Integer division and shifts with torch's results on the xla device.
+"""Integer division and bit operations with torch's results on the xla device.
 
-torch_xla divides integers in float32, which is wrong past 24 bits, and shifts by multiplying or dividing.
+torch_xla divides integers in float32, which is wrong past 24 bits; shifts by multiplying or dividing; and does not
+promote the operands of `&`, `|` and `^` to one dtype.
 """
 
 from __future__ import annotations
@@ -32,8 +33,9 @@ _EXACT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "floor_divide": _floor_divide,
     "rshift": torch.bitwise_right_shift,
     "lshift": torch.bitwise_left_shift,
+    **{f"{prefix}{op}": getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor") for prefix in ("", "bitwise_")},
 }
-_REFLECTED = {"rfloordiv": "floordiv", "rrshift": "rshift", "rlshift": "lshift"}
+_REFLECTED = {f"r{name}": name for name in ("floordiv", "rshift", "lshift", "and", "or", "xor")}
 
 
 def exact_result(function: str, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Tensor | None:
@@ -45,7 +47,7 @@ def exact_result(function: str, args: Sequence[Any], kwargs: dict[str, Any], dev
         return None
     pair = [*args, *(kwargs[key] for key in ("input", "other") if key in kwargs)]
     dtype = torch.result_type(*pair)
-    if dtype.is_floating_point:
+    if dtype.is_floating_point or dtype == torch.bool:
         return None
     pair = pair[::-1] if name in _REFLECTED else pair
     tensors = (x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.int64, device=device) for x in pair)

@@ -19,12 +19,12 @@ _RUN = 64  # positions in a row that are tried, so that a period does not hide t
 
 
 class Reach(NamedTuple):
-    """A tensor's axis of `size` is read at `index`, which is `position // block`."""
+    """A tensor's axis of `size` is read at `term`, which is `position // block`."""
 
     position: str
     size: int
     block: int
-    index: Term
+    term: Term
 
     @property
     def covered(self) -> int:
@@ -36,7 +36,7 @@ def check(kind: str, reach: Reach, result: Term, sizes: Sizes, is_shifted: bool)
     if reach.covered >= length or (reach.size == 1 and reach.position in ("b", "h")):
         return
     rows = max(sizes.q_len, sizes.kv_len) if is_shifted else sizes.q_len
-    if _may_depend(result, reach.index, _samples(reach, sizes._replace(q_len=rows))):
+    if _may_depend(result, reach.term, _samples(reach, sizes._replace(q_len=rows))):
         raise ValueError(
             f"the {kind} indexes a tensor that covers {reach.covered} {counted} but the call has {length}; capture "
             f"one for {length} {counted}, or clamp the index."
