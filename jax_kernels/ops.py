@@ -45,6 +45,7 @@ def pose(options: Options, target: Target, query: Array, key: Array, operands: S
         modify=reader.read(options.score_mod, {**ARGUMENTS, "score": score}),
         keep=keep,
         keep_scale=keep_scale,
+        in_base_2=query.dtype != jnp.float32,
     )
     if any(node.is_take and node.is_pairwise for node in terms.modify.walk()):
         raise ValueError(

@@ -10,7 +10,7 @@ A backend is a module `attention` with two functions over [B, H, L, D] arrays, n
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_kernels.predicate import SCORE, TRUE, Expr
 from jax_kernels.scope import Scope
@@ -26,13 +26,14 @@ class Terms:
     modify: Expr = SCORE  # softcap and score_mod, from the scaled score
     keep: Expr = TRUE  # whether dropout keeps the pair
     keep_scale: float = 1.0  # and what it then multiplies the weight by
+    in_base_2: bool = False  # saves an accelerator a product for each pair, and costs lse two roundings
 
     @property
     def exprs(self) -> tuple[Expr, Expr, Expr]:
         return self.mask, self.modify, self.keep
 
     def with_exprs(self, mask: Expr, modify: Expr, keep: Expr) -> Terms:
-        return Terms(self.scale, mask, modify, keep, self.keep_scale)
+        return replace(self, mask=mask, modify=modify, keep=keep)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """One tile's arithmetic, forward and backward, for every backend.
 
-Logits are in base 2, so that the exponential is the hardware's own. A tile may have its keys on either axis:
-per-query values have size 1 on the keys' axis.
+Logits are natural or in base 2, as `Terms.in_base_2` says. A tile may have its keys on either axis: per-query
+values have size 1 on the keys' axis.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from jax import lax
 from jax_kernels.predicate import SCORE, TRUE, Array, evaluate
 from jax_kernels.problem import Terms
 
-LOG2_E = math.log2(math.e)
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
 
 Leaf = Callable[..., Array]  # a tile's positions and features, as `predicate.evaluate` asks for them
@@ -32,6 +31,15 @@ def matmul(left: Array, right: Array, contract: tuple[int, int], batch: int = 0)
     return lax.dot_general(left, right, dimensions, precision=precision, preferred_element_type=jnp.float32)
 
 
+def _unit(terms: Terms) -> float:
+    """A natural logit of 1."""
+    return math.log2(math.e) if terms.in_base_2 else 1.0
+
+
+def _exp(terms: Terms, x: Array) -> Array:
+    return jnp.exp2(x) if terms.in_base_2 else jnp.exp(x)
+
+
 class Running(NamedTuple):
     """The online softmax's state for each query."""
 
@@ -39,29 +47,43 @@ class Running(NamedTuple):
     row_sum: Array
 
 
-def begin(lse: Array) -> Running:
+def begin(terms: Terms, lse: Array) -> Running:
     """The state after keys or a sink of log-sum-exp `lse`; -inf for none."""
-    return Running(jnp.maximum(lse * LOG2_E, _LOWEST), jnp.where(lse == -jnp.inf, 0.0, 1.0).astype(jnp.float32))
+    row_sum = jnp.where(lse == -jnp.inf, 0.0, 1.0).astype(jnp.float32)
+    return Running(jnp.maximum(lse * _unit(terms), _LOWEST), row_sum)
 
 
-def advance(state: Running, logits: Array, axis: int) -> tuple[Running, Array, Array]:
+def advance(
+    terms: Terms, state: Running, logits: Array, axis: int, maximum: Callable[..., Array] = jnp.max
+) -> tuple[Running, Array, Array]:
     """Takes in a tile: (the new state, the tile's weights, the factor for what was accumulated before)."""
-    row_max = jnp.maximum(state.row_max, logits.max(axis, keepdims=True))
-    decay = jnp.exp2(state.row_max - row_max)
-    weights = jnp.exp2(logits - row_max)
+    row_max = jnp.maximum(state.row_max, maximum(logits, axis, keepdims=True))
+    decay = _exp(terms, state.row_max - row_max)
+    weights = _exp(terms, logits - row_max)
     return Running(row_max, decay * state.row_sum + weights.sum(axis, keepdims=True)), weights, decay
 
 
-def finish(state: Running) -> tuple[Array, Array]:
+def finish(terms: Terms, state: Running) -> tuple[Array, Array]:
     """(the factor that normalises the output, lse). They are 0 and -inf for a row with no key."""
     empty = state.row_sum == 0
     row_sum = jnp.where(empty, 1.0, state.row_sum)
-    return jnp.where(empty, 0.0, 1 / row_sum), jnp.where(empty, -jnp.inf, state.row_max / LOG2_E + jnp.log(row_sum))
+    lse = state.row_max / _unit(terms) + jnp.log(row_sum)
+    return jnp.where(empty, 0.0, 1 / row_sum), jnp.where(empty, -jnp.inf, lse)
 
 
-def normaliser(lse: Array) -> Array:
+def normaliser(terms: Terms, lse: Array) -> Array:
     """What `gradients` subtracts from a row's logits; for a row with no key, enough to leave no weight."""
-    return jnp.where(lse == -jnp.inf, jnp.inf, lse * LOG2_E)
+    return jnp.where(lse == -jnp.inf, jnp.inf, lse * _unit(terms))
+
+
+def diagonal(square: Array, axis: int) -> Array:
+    """Of the last two axes, with size 1 on `axis`.
+
+    In float32, d_out · out is the diagonal of a product like the one that gives d_out · value. The two then round
+    alike, and cancel in `gradients` where one key has all of a query's weight, as they do in dense attention.
+    """
+    rows, columns = (lax.broadcasted_iota(jnp.int32, square.shape, square.ndim - back) for back in (2, 1))
+    return jnp.where(rows == columns, square, 0.0).sum(axis, keepdims=True)
 
 
 def _modified(terms: Terms, leaf: Leaf, score: Array) -> Array:
@@ -75,8 +97,8 @@ def _where(allowed: Array | None, values: Array, otherwise: float) -> Array:
 def logits(terms: Terms, leaf: Leaf, products: Array, allowed: Array | None) -> Array:
     """From query-key products. `allowed` is the tile's mask, or None for a full tile."""
     if terms.modify == SCORE:
-        return _where(allowed, products * (terms.scale * LOG2_E), -jnp.inf)
-    return _where(allowed, _modified(terms, leaf, products * terms.scale) * LOG2_E, -jnp.inf)
+        return _where(allowed, products * (terms.scale * _unit(terms)), -jnp.inf)
+    return _where(allowed, _modified(terms, leaf, products * terms.scale) * _unit(terms), -jnp.inf)
 
 
 def dropped(terms: Terms, leaf: Leaf, *tiles: Array) -> tuple[Array, ...]:
@@ -97,7 +119,7 @@ def gradients(
 ) -> tuple[Array, Array]:
     """(the weights that met the values, the gradient of the scaled scores).
 
-    `d_weights` is d_out · value, `norm` is `normaliser(lse)`, and `delta` is d_out · out - d_lse.
+    `d_weights` is d_out · value, `norm` is `normaliser` of lse, and `delta` is d_out · out - d_lse.
     """
     slope = None
     if terms.modify == SCORE:
@@ -105,8 +127,8 @@ def gradients(
     else:
         score = products * terms.scale
         tile, slope = jax.jvp(lambda s: _modified(terms, leaf, s), (score,), (jnp.ones_like(score),))
-        tile = _where(allowed, tile * LOG2_E, -jnp.inf)
-    weights = jnp.exp2(tile - norm)
+        tile = _where(allowed, tile * _unit(terms), -jnp.inf)
+    weights = _exp(terms, tile - norm)
     used, d_weights = dropped(terms, leaf, weights, d_weights)
     d_scores = weights * (d_weights - delta)
     if slope is not None:  # it may be NaN where the mask keeps score_mod from mattering

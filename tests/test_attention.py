@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torch_bsattn as bsa
-from tests.reference import BACKENDS, check, inputs, positions
+from tests.reference import BACKENDS, assert_as_accurate, check, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import masks
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -111,6 +112,22 @@ def test_large_logits(backend, device):
     """The online softmax rescales as the maximum moves, and the scale is applied in float32."""
     query, key, value = inputs(1, 1, 128, 600, dtype=BF16)
     check([query * 40, key, value], None, None, backend=backend, device=device)
+
+
+def test_large_logits_in_float32(backend, device):
+    """The rounding of the saved lse decides the error here, so the peer is PyTorch's kernel that saves one too."""
+    query, key, value = inputs(1, 1, 128, 600)
+    tensors = [query * 40, key, value]
+
+    def results(attend, leaves):
+        out, _, *grads = with_gradients(lambda *x: (attend(*x),) * 2, leaves, use_lse=False)
+        return out, *grads
+
+    got = results(lambda *x: bsa.block_sparse_attention(*x, backend=backend), [x.to(device) for x in tensors])
+    exact = results(lambda *x: dense_attention(*x)[0], [x.double() for x in tensors])
+    fused = results(F.scaled_dot_product_attention, tensors)
+    for name, *three in zip(("out", "d_query", "d_key", "d_value"), got, exact, fused, strict=True):
+        assert_as_accurate(name, *three, torch.float32)
 
 
 def test_a_changing_batch(backend, device):

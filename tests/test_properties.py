@@ -57,4 +57,4 @@ def test_any_tpu_tiling_gives_the_same_result(data, shape):
         return dataclasses.replace(tiling, ladder=ladder, chunk_tiles=min(chunk_tiles, tiling.chunk_tiles))
 
     with mock.patch.object(cost, "choose", choose), _transports.override_target(Target("cpu", CHIPS[chip])):
-        check(inputs(*shape, kv_heads=1, dtype=torch.bfloat16), mask, allowed, backend="pallas_tpu")
+        check(inputs(*shape, kv_heads=1), mask, allowed, backend="pallas_tpu")

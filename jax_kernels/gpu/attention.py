@@ -57,14 +57,14 @@ def _forward_kernel(program: Program, refs: SimpleNamespace) -> None:
         running, total = state
         key, value = (_vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
         logits = softmax.logits(terms, step.leaf, matmul(query, key, (1, 1)), step.allowed)
-        running, weights, decay = softmax.advance(running, logits, axis=1)
+        running, weights, decay = softmax.advance(terms, running, logits, axis=1)
         (weights,) = softmax.dropped(terms, step.leaf, weights)
         return running, decay * total + matmul(weights.astype(value.dtype), value, (1, 0))
 
     sink = refs.sinks[program.head] if hasattr(refs, "sinks") else -jnp.inf
-    running = softmax.begin(jnp.full((program.tokens.size, 1), sink, jnp.float32))
+    running = softmax.begin(terms, jnp.full((program.tokens.size, 1), sink, jnp.float32))
     running, total = program.each_step(program.head, accumulate, (running, _zeros(program, refs.out)))
-    factor, lse = softmax.finish(running)
+    factor, lse = softmax.finish(terms, running)
     _write_vectors(refs.out, total * factor, *own)
     write(refs.lse, lse.sum(1), *own)
 
@@ -74,8 +74,12 @@ def _d_query_kernel(program: Program, refs: SimpleNamespace) -> None:
     terms, own = program.terms, (program.example, program.head, program.tokens)
     kv_head = lax.div(program.head, np.int32(program.group))
     query, out, d_out = (_vectors(ref, *own) for ref in (refs.query, refs.out, refs.d_out))
-    norm = softmax.normaliser(read(refs.lse, *own))
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(1) - read(refs.d_lse, *own)
+    norm = softmax.normaliser(terms, read(refs.lse, *own))
+    if out.dtype == jnp.float32:
+        delta = softmax.diagonal(matmul(d_out, out, (1, 1)), axis=1).sum(1)
+    else:
+        delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(1)
+    delta -= read(refs.d_lse, *own)
     write(refs.norm, norm, *own)
     write(refs.delta, delta, *own)
 

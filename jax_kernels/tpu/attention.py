@@ -22,9 +22,8 @@ def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Arr
     arrays = (_blocked(query, launch.tiling.row.q_multiple), _blocked(key, CELL), _blocked(value, CELL))
     out, lse = forward_kernel.forward(launch, *arrays, sinks)
     batch, heads, q_len, _ = query.shape
-    return _unblocked(out, (batch, heads, q_len, value.shape[3]), query.dtype), lse.reshape(batch, heads, -1)[
-        ..., :q_len
-    ]
+    out = _unblocked(out, (batch, heads, q_len, value.shape[3]), query.dtype)
+    return out, lse.reshape(batch, heads, -1)[..., :q_len]
 
 
 def backward(

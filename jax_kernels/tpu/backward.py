@@ -34,10 +34,8 @@ def backward(
     }
     if launch.is_chunked:
         inputs["d_query_before"] = launch.per_query(jnp.zeros(query.shape, jnp.float32))
-        for name, array in (
-            ("d_key", key),
-            ("d_value", value),
-        ):  # never read: each launch writes its own chunk
+        # These two are never read: each launch writes its own chunk.
+        for name, array in (("d_key", key), ("d_value", value)):
             inputs[f"{name}_before"] = Block(jnp.zeros_like(array), pl.BlockSpec(memory_space=pl.ANY))
     scratch = {
         "norm": launch.per_strip_scratch(1),
@@ -54,7 +52,7 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
     is_first = (stack == 0) & (step == 0)
     is_last = (stack == pl.num_programs(1) - 1) & (step == pl.num_programs(2) - 1)
     pl.when(is_first)(lambda: repeat(launch.tiling.chunk_tiles, partial(_begin_tile, refs)))
-    for_each_strip(launch, partial(_begin_strip, refs))
+    for_each_strip(launch, partial(_begin_strip, launch, refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
     for_each_strip(launch, partial(_finish_strip, launch, refs))
     pl.when(is_last)(lambda: repeat(launch.tiling.chunk_tiles, partial(_finish_tile, launch, refs)))
@@ -65,10 +63,10 @@ def _begin_tile(refs: SimpleNamespace, tile: Array) -> None:
         ref[tile] = jnp.zeros(ref.shape[1:], jnp.float32)
 
 
-def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
-    products = refs.out[strip].astype(jnp.float32) * refs.d_out[strip].astype(jnp.float32)
-    refs.delta[strip] = products.T.sum(0, keepdims=True) - refs.d_lse[strip]
-    refs.norm[strip] = softmax.normaliser(refs.lse[strip])
+def _begin_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:
+    products = matmul(refs.out[strip], refs.d_out[strip], (1, 1))  # the matrix unit is idle, and saves a transpose
+    refs.delta[strip] = softmax.diagonal(products, axis=0) - refs.d_lse[strip]
+    refs.norm[strip] = softmax.normaliser(launch.terms, refs.lse[strip])
     refs.query_sum[strip] = jnp.zeros(refs.query_sum.shape[2:], jnp.float32)
 
 

@@ -38,14 +38,14 @@ def forward(launch: Launch, query: Array, key: Array, value: Array, sinks: Array
 
 
 def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
-    for_each_strip(launch, partial(_begin_strip, refs))
+    for_each_strip(launch, partial(_begin_strip, launch, refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
-    for_each_strip(launch, partial(_finish_strip, refs))
+    for_each_strip(launch, partial(_finish_strip, launch, refs))
 
 
-def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
+def _begin_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:
     lse = refs.lse_before[strip] if hasattr(refs, "lse_before") else jnp.full((1, CELL), -jnp.inf, jnp.float32)
-    refs.row_max[strip], refs.row_sum[strip] = softmax.begin(lse)
+    refs.row_max[strip], refs.row_sum[strip] = softmax.begin(launch.terms, lse)
     if hasattr(refs, "out_before"):
         refs.total[strip] = refs.out_before[strip].T
     else:
@@ -70,7 +70,7 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
             softmax.logits(launch.terms, leaves[i], products[nth(i)], step.allowed(slot, column))
             for i, slot in enumerate(slots)
         ]
-        running[at], weights, decay = softmax.advance(running[at], jnp.concatenate(logits), axis=0)
+        running[at], weights, decay = softmax.advance(launch.terms, running[at], jnp.concatenate(logits), axis=0)
         kept = jnp.concatenate(
             [softmax.dropped(launch.terms, leaf, weights[nth(i)])[0] for i, leaf in enumerate(leaves)]
         )
@@ -81,6 +81,6 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
         refs.total[strip] = totals[at]
 
 
-def _finish_strip(refs: SimpleNamespace, strip: Any) -> None:
-    factor, refs.lse[strip] = softmax.finish(Running(refs.row_max[strip], refs.row_sum[strip]))
+def _finish_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:
+    factor, refs.lse[strip] = softmax.finish(launch.terms, Running(refs.row_max[strip], refs.row_sum[strip]))
     refs.out[strip] = (refs.total[strip] * factor).astype(refs.out.dtype).T

@@ -24,6 +24,7 @@ from jax_kernels.tpu.pair_tables import WORD
 from jax_kernels.tpu.tiling import CELL
 
 _SHAPE = (CELL, CELL)
+_STRIPS_AT_ONCE = 32
 
 
 class Step:
@@ -65,7 +66,9 @@ class Step:
     def _evaluate_mask(self, slot: int, strip: int) -> Array | None:
         mask, kv_len = self._launch.terms.mask, self._launch.scope.kv_len
         allowed = None if mask == TRUE else evaluate(mask, partial(self._leaf, slot, 0, strip))
-        exists = self._of_keys(slot, Expr("kv")) < jnp.where(self._live[slot], kv_len, 0)
+        # With no ragged tile to tell keys apart, one register holds this for the whole cell.
+        keys = self._of_keys(slot, Expr("kv")) if kv_len % CELL else jnp.zeros(_SHAPE, jnp.int32)
+        exists = keys < jnp.where(self._live[slot], kv_len, 0)
         return exists if allowed is None else allowed & exists
 
     def _leaf(self, slot: int, head: int, strip: int, node: Expr, *args: Array) -> Array:
@@ -147,7 +150,7 @@ def for_each_step(launch: Launch, refs: SimpleNamespace, accumulate: Callable[[l
 def for_each_strip(launch: Launch, visit: Callable[[tuple[int, Array]], None]) -> None:
     """Visits the band's strips, several to a turn so that their transposes overlap."""
     stack, strips = launch.tiling.row.stack, launch.tiling.band_strips
-    unroll = max(n for n in range(1, max(1, 8 // stack) + 1) if strips % n == 0)
+    unroll = max(n for n in range(1, max(1, _STRIPS_AT_ONCE // stack) + 1) if strips % n == 0)
 
     def turn(i: Array) -> None:
         for head in range(stack):

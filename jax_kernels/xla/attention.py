@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels import softmax
 from jax_kernels.predicate import Array
-from jax_kernels.problem import Problem
+from jax_kernels.problem import Problem, Terms
 from jax_kernels.softmax import Running, matmul
 from jax_kernels.xla.walk import Row, Step, Walk
 
 _FOLDS = 8
 
 
-def _exp2(x: Array) -> Array:
+def _natural(terms: Terms) -> Terms:
     """XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element."""
-    return jnp.exp(x * np.float32(np.log(2)))
+    return replace(terms, in_base_2=False)
 
 
-def _row_max(logits: Array) -> Array:
+def _folded_max(logits: Array, axis: int, keepdims: bool) -> Array:
     """Folds the keys first, since XLA:CPU vectorises a select and not a reduction. A NaN may get lost here,
     and still reaches the result through its own weight."""
-    if logits.shape[-1] % _FOLDS == 0:
-        logits = functools.reduce(lambda a, b: jnp.where(a > b, a, b), jnp.split(logits, _FOLDS, -1))
-    return logits.max(-1, keepdims=True)
-
-
-def _advance(state: Running, logits: Array) -> tuple[Running, Array, Array]:
-    """`softmax.advance` on the last axis, with this file's maximum and exponential."""
-    row_max = jnp.maximum(state.row_max, _row_max(logits))
-    decay, weights = _exp2(state.row_max - row_max), _exp2(logits - row_max)
-    return Running(row_max, decay * state.row_sum + weights.sum(-1, keepdims=True)), weights, decay
+    if logits.shape[axis] % _FOLDS == 0:
+        logits = functools.reduce(lambda a, b: jnp.where(a > b, a, b), jnp.split(logits, _FOLDS, axis))
+    return logits.max(axis, keepdims=keepdims)
 
 
 def _by_token(x: Array) -> Array:
@@ -42,7 +36,7 @@ def _by_token(x: Array) -> Array:
 
 def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, Array]:
     walk = Walk(problem, key.shape[1])
-    terms, size = walk.terms, walk.size
+    terms, size = _natural(walk.terms), walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
 
     def one_row(row: Row, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -52,16 +46,16 @@ def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Arr
             running, total = state
             products = row.by_head(matmul(q, step.read(keys), (2, 2), batch=1))
             logits = softmax.logits(terms, step.leaf, products, step.allowed)
-            running, weights, decay = _advance(running, logits)
+            running, weights, decay = softmax.advance(terms, running, logits, -1, _folded_max)
             (weights,) = softmax.dropped(terms, step.leaf, weights)
             update = matmul(row.stacked(weights), step.read(values), (2, 1), batch=1)
             return running, row.stacked(decay) * total + update
 
         sink = -jnp.inf if sinks is None else sinks[row.heads % len(sinks), None, None]
-        running = softmax.begin(jnp.full((size.heads, size.q_tile, 1), sink, jnp.float32))
+        running = softmax.begin(terms, jnp.full((size.heads, size.q_tile, 1), sink, jnp.float32))
         total = jnp.zeros((*q.shape[:2], value.shape[3]), jnp.float32)
         running, total = row.each_step(accumulate, (running, total))
-        factor, lse = softmax.finish(running)
+        factor, lse = softmax.finish(terms, running)
         return row.write(results[0], total * row.stacked(factor)), row.write(results[1], lse)
 
     blank = walk.blank_rows(value.shape[3], query.dtype), walk.blank_rows(1, np.dtype(np.float32))
@@ -80,7 +74,7 @@ def backward(
     d_lse: Array,
 ) -> tuple[Array, ...]:
     walk = Walk(problem, key.shape[1])
-    terms = walk.terms
+    terms = _natural(walk.terms)
     keys, values = _by_token(key), _by_token(value)
     queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
     lses = walk.to_rows(lse, -np.inf)  # so that a padded query has no weights
@@ -88,8 +82,9 @@ def backward(
     def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         q, do = row.read(queries), row.read(d_outs)
         q_columns, do_columns = q.mT, do.mT  # Eigen is far slower if it must transpose the scores
-        norm = row.by_head(softmax.normaliser(row.read(lses)))
-        delta = row.by_head((row.read(outs) * do).sum(-1, keepdims=True) - row.read(d_lses))
+        norm = row.by_head(softmax.normaliser(terms, row.read(lses)))
+        own_products = matmul(row.by_head(do), row.by_head(row.read(outs)), (2, 2), batch=1)
+        delta = softmax.diagonal(own_products, axis=2) - row.by_head(row.read(d_lses))
 
         def accumulate(step: Step, state: tuple[Array, ...]) -> tuple[Array, ...]:
             dq, d_keys, d_values = state
