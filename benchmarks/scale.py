@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import tpu_ours
+from benchmarks.tpu_compile import compile_for
 from jax_kernels.planner import plan
 from jax_kernels.scope import Scope
 from jax_kernels.source import Reader
 from jax_kernels.target import CHIPS, GIB, MIB, Target
-from tests.tpu_compile import compile_for
 from torch_bsattn import Mask, masks
 
 CHIP = "v5e"

@@ -2,9 +2,12 @@
 
     python -m benchmarks.tpu_model kernels.py:build --chip v6e --kwargs '{"block": 512}'
 
-`build` is as for `tpu_cycles`. That module gives the cycles of each region of a kernel, `tpu_trace` how often
-each runs and what is copied at every grid step, and `tpu_hlo` the cost of the ops between kernels. Ours and
-the peers' functions go through the same code. Times are for one TensorCore.
+`build(**kwargs)` returns `(fn, args)`: a jittable function and a tuple of pytrees of arrays or
+`jax.ShapeDtypeStruct`s. A third item, if any, is a dict of compiler options.
+
+`tpu_cycles` gives the cycles of each region of a kernel, `tpu_trace` how often each runs and what is copied at
+every grid step, and `tpu_hlo` the cost of the ops between kernels. Ours and the peers' functions go through the
+same code. Times are for one TensorCore.
 """
 
 from __future__ import annotations
@@ -156,7 +159,7 @@ def estimate_each(
     target: str, chip: str, cases: Sequence[Mapping[str, Any]], keep: Path | None = None
 ) -> list[Estimate | CompileError]:
     """Models `target(**case)` for every case, in one subprocess; failures are returned, not raised."""
-    return tpu_cycles.sweep(target, chip, cases, keep, read=estimate_program)
+    return tpu_cycles.sweep(target, chip, cases, estimate_program, keep)
 
 
 def estimate(target: str, chip: str, /, **kwargs: Any) -> Estimate:
@@ -193,7 +196,7 @@ def format_estimate(result: Estimate) -> str:
             f"\n{k.seconds * 1e6:.1f} us ({k.compute_seconds * 1e6:.1f} computing), {k.steps} steps, "
             f"{k.hbm_bytes / 1e6:.1f} MB"
         )
-        title, header, *rows = tpu_cycles.format_kernel(tpu_cycles.Kernel(k.name, k.root)).splitlines()
+        title, header, *rows = tpu_cycles.format_kernel(k.name, k.root).splitlines()
         counts = [k.runs[region.start, region.stop] for _, region in k.root.walk()]
         lines += [title, f"{'runs':>9} {header}"]
         lines += [f"{count:>9} {row}" for count, row in zip(counts, rows, strict=True)]

@@ -127,7 +127,6 @@ _TESTS: dict[str, Callable[..., Interval]] = {
     "ge": lambda xp, a, b: _at_most(xp, b, a),
     "eq": _equal,
     "ne": _unequal,
-    "to_bool": lambda xp, a: _unequal(xp, a, Interval(*[a.low.dtype.type(0)] * 2)),
 }
 _RULES: dict[str, Callable[..., Interval | None]] = {
     **_TESTS,

@@ -200,7 +200,6 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "floor": _named("floor"),
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
-    "to_bool": lambda xp, x: x if _is_bool(x) else x != 0,
 }
 
 

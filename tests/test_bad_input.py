@@ -96,6 +96,16 @@ def test_builders(build, error, message):
         build()
 
 
+def test_a_mask_may_nest_up_to_the_limit():
+    mask, dense = masks.causal(), torch.ones(8, 8, dtype=torch.bool).tril()
+    for count in range(limits.MAX_DEPTH // 2):
+        part = masks.sliding_window(left=count % 5)
+        mask, dense = ~(mask & part), ~(dense & torch.ones_like(dense).tril().triu(-(count % 5)))
+    assert torch.equal(mask.to_dense(1, 1, 8, 8)[0, 0], dense)
+    with pytest.raises(ValueError, match="nests more than 128 operators"):
+        mask.shift(1)
+
+
 @pytest.mark.parametrize(
     ("length", "mask", "message"),
     [

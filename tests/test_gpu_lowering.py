@@ -103,7 +103,7 @@ def test_every_operation_of_a_mask_or_a_score_mod():
         score = ["add", [op, score], "score"]
     for op in ("eq", "ne", "lt", "gt", "ge"):
         truth = ["or", truth, [op, ["neg", ["abs", whole]], ["to_int", real]]]
-    mask = ["where", ["to_bool", distance], ["and", truth, ["not", CAUSAL]], ["eq", truth, True]]
+    mask = ["where", ["ne", distance, 0], ["and", truth, ["not", CAUSAL]], ["eq", truth, True]]
     score_mod = ["where", CAUSAL, ["pow", ["div", score, real], "score"], -np.inf]
     assert set(OPERATIONS) <= set(re.findall(r'"(\w+)"', json.dumps([mask, score_mod])))
     assert_fit(training_step(BF16, 16, mask, score_mod=score_mod, lengths=(16, 16)))

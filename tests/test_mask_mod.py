@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_bsattn as bsa
 from benchmarks import masks as benchmark
+from benchmarks.tpu_compile import compile_for
 from benchmarks.tpu_ours import training_step
 from jax_kernels.inspection import View
 from tests import mask_mods
@@ -31,7 +32,6 @@ from tests.mask_mods import (
     plan_of,
 )
 from tests.reference import BACKENDS, check, dense_attention, inputs, positions
-from tests.tpu_compile import compile_for
 from torch_bsattn import _transports, masks
 from torch_bsattn._flex import replay
 from torch_bsattn._mask_inputs import as_mask

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.tpu_compile import compile_for
 from jax_kernels import matmul
 from jax_kernels.sorting import bitonic_sort_by
 from jax_kernels.target import CHIPS, Target
-from tests.tpu_compile import compile_for
 
 
 def both(chip, dtype, shape, block, width, count, backend="pallas_tpu"):

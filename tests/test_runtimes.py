@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
+from benchmarks.tpu_compile import compile_for
 from jax_kernels.target import CHIPS, Target
 from tests.isolated import run_python
-from tests.tpu_compile import compile_for
 from torch_bsattn import _ops, _transports, masks
 
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import scale, tpu_ours
 from benchmarks.cases import CASES
-from tests.tpu_compile import compile_for
+from benchmarks.tpu_compile import compile_for
 from torch_bsattn import masks
 
 pytestmark = pytest.mark.libtpu

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_bsattn import _arguments, _checks, _dropout, _ops, _score_mod, _sharding, _transports, masks
 from torch_bsattn._autograd import Attention
 from torch_bsattn._mask import Mask
-from torch_bsattn._mask_inputs import as_mask
+from torch_bsattn._mask_inputs import AnyMask, as_mask
 from torch_bsattn._operands import Operand, Sizes, prepare
 
 
@@ -19,7 +19,7 @@ def block_sparse_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Mask | Tensor | None = None,
+    attn_mask: AnyMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,

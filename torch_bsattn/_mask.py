@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jax_kernels import inspection
-from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+from jax_kernels.limits import MAX_DEPTH, MAX_LENGTH, MAX_SHIFT
 from torch_bsattn import _arguments, _plot, _transports
 from torch_bsattn._flex import lowering
 from torch_bsattn._operands import Operand, Sizes, as_offsets, prepare
@@ -24,7 +24,13 @@ class Mask:
 
     # Plain strings and tuples, so that torch.compile can trace a mask's construction and a worker process
     # can build and pickle one without starting JAX.
-    def __init__(self, label: str, source: str, operands: tuple[Operand, ...] = ()) -> None:
+    def __init__(self, label: str, source: str, operands: tuple[Operand, ...] = (), depth: int = 0) -> None:
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"this mask nests more than {MAX_DEPTH} operators; say the same with one `masks.from_blocks`, "
+                "`masks.documents` or `masks.from_mask_mod`, or combine the parts in halves."
+            )
+        self._depth = depth
         self._label = label
         self._source = source
         self._operands = operands
@@ -36,7 +42,7 @@ class Mask:
         return self._combine("or", "|", other)
 
     def __invert__(self) -> Mask:
-        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands)
+        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands, self._depth + 1)
 
     def __bool__(self) -> bool:
         raise TypeError("a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`.")
@@ -66,6 +72,7 @@ class Mask:
             f"({self._label}).shift({shown})" if self._label[0] == "~" else f"{self._label}.shift({shown})",
             f'["shift", ["take", {len(operands)}{index}], {self._source}]',
             (*operands, Operand(offsets, "q_offset", axes, as_offsets)),
+            self._depth + 1,
         )
 
     def to_dense(self, batch: int, heads: int, q_len: int, kv_len: int) -> Tensor:
@@ -113,6 +120,7 @@ class Mask:
             f"({self._label} {symbol} {other._label})",
             f'["{op}", {self._source}, ["from", {len(self._operands)}, {other._source}]]',
             self._operands + other._operands,
+            max(self._depth, other._depth) + 1,
         )
 
     def _device(self) -> torch.device:
@@ -132,7 +140,7 @@ class Mask:
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)
-        return Mask(self._label, self._source, operands)
+        return Mask(self._label, self._source, operands, self._depth)
 
 
 def _sizes(*values: int) -> Sizes:

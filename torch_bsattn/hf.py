@@ -4,10 +4,8 @@ import functools as _functools
 import re as _re
 from typing import Any as _Any
 
-from torch import Tensor as _Tensor
-
 from torch_bsattn import _checks, _sharding
-from torch_bsattn._mask import Mask as _Mask
+from torch_bsattn._mask_inputs import AnyMask as _AnyMask
 from torch_bsattn._mask_inputs import as_mask as _as_mask
 
 __all__ = ["register"]
@@ -16,7 +14,7 @@ _RESERVED = _re.compile(r"^eager$|sdpa|flash|flex_attention|paged")  # transform
 
 
 def register(
-    mask: _Mask | _Tensor | None = None,
+    mask: _AnyMask | None = None,
     *,
     name: str = "bsattn",
     backend: str = "auto",
