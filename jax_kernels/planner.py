@@ -17,6 +17,15 @@ from jax_kernels.target import Target
 
 _TILES_AT_ONCE = 1 << 20  # bounds the host's memory
 _WORD = 32
+TILE, _FINE_TILE = 128, 64
+_FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
+
+
+def tile_side(mask: Expr, scope: Scope) -> int:
+    """For a backend that has a choice: smaller for a layout whose blocks would leave most of a whole tile masked."""
+    divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
+    has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < TILE for divisor in divisors)
+    return _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else TILE
 
 
 def plan(mask: Expr, scope: Scope, target: Target, q_tile: int, kv_tile: int, chunk_tiles: int = 0) -> Schedule:

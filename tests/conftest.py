@@ -78,6 +78,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"{name} is not available"))
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """So that no test's data depends on which tests its worker ran before."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return torch.device(request.param)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
+from jax_kernels.planner import TILE
 from jax_kernels.xla import blocking
 from tests import reference
 from torch_bsattn import masks
@@ -45,7 +46,7 @@ def test_decoding_reads_only_the_tiles_in_its_window():
     allowed = (torch.arange(2000) <= position[:, None]) & (torch.arange(2000) >= position[:, None] - 100)
     expected, _ = reference.dense_attention(query, key, value, allowed=allowed[:, None, None])
     for example, last in enumerate(position.tolist()):
-        unread = (torch.arange(2000) - last).abs() > 100 + blocking.TILE
+        unread = (torch.arange(2000) - last).abs() > 100 + TILE
         key[example, :, unread] = value[example, :, unread] = torch.nan
     mask = masks.sliding_window(left=100).shift(position)
     out = bsa.block_sparse_attention(query, key, value, mask, enable_gqa=True, backend="xla")
@@ -70,6 +71,6 @@ def test_dropout_does_not_depend_on_the_size_of_a_step(monkeypatch):
         return reference.with_gradients(attend, tensors)
 
     whole = run(None)
-    monkeypatch.setattr(blocking, "WIDEST", blocking.TILE)
+    monkeypatch.setattr(blocking, "WIDEST", TILE)
     # The same pairs under another name, which no cached executable answers to.
     torch.testing.assert_close(run(masks.sliding_window(left=1234, right=1234)), whole)

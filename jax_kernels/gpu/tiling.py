@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_kernels.gpu.launch import Resources, side_for
+from jax_kernels.planner import tile_side
 from jax_kernels.predicate import Array, Expr
 from jax_kernels.scope import Scope
 
-_TILE = 128
-_FINE_TILE = 64
-_FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
 _SPARE_FEATURES = 4  # that fit in shared memory beside the deepest pipeline
 _WARP_GROUP = 4  # the warps that Hopper's tensor cores take at once
 
@@ -43,10 +41,8 @@ _TILINGS = {
 
 
 def tile_sides(mask: Expr, scope: Scope) -> dict[str, int]:
-    """The schedule's tile. It is smaller for a layout whose blocks would leave most of a whole one masked."""
-    divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
-    has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < _TILE for divisor in divisors)
-    side = _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else _TILE
+    """The schedule's tile."""
+    side = tile_side(mask, scope)
     return {name: min(side, side_for(scope.length(name))) for name in ("q", "kv")}
 
 

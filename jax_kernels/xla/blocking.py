@@ -10,18 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_kernels.planner import tile_side
 from jax_kernels.predicate import Expr
 from jax_kernels.schedule import Schedule
 from jax_kernels.scope import Scope, ceil_div
 
-TILE = 128
 STEP_SCORES = 1 << 18  # 1 MiB of float32
 NARROWEST = 256  # keys in a step; Eigen leaves a narrower matmul to one core
 WIDEST = 512  # for rows of unknown length, since on average half of a row's last step is padding
 _FETCH_ROWS = 32  # fetching a key costs about as much as scoring it against so many queries
 _MOST_SLOTS = 8
-_FINE_TILE = 64
-_FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
 
 
 class Blocking(NamedTuple):
@@ -41,7 +39,7 @@ class Blocking(NamedTuple):
 
 
 def choose(mask: Expr, scope: Scope, kv_heads: int) -> Blocking:
-    side = _tile_side(mask, scope)
+    side = tile_side(mask, scope)
     q_tile, kv_tile = min(side, scope.q_len), min(side, scope.kv_len)
     mask_batch, mask_heads = scope.groups(mask)
     group = scope.heads // kv_heads if mask_heads == 1 else 1
@@ -63,13 +61,6 @@ def widen(blocking: Blocking, schedule: Schedule) -> Blocking:
     choices = range(least, max(least, min(room, _MOST_SLOTS)) + 1)
     slots = min(choices, key=lambda slots: slots * ceil_div(schedule.count, slots).sum())
     return blocking._replace(slots=slots, kv_heads=_largest_divisor(blocking.kv_heads, room // slots))
-
-
-def _tile_side(mask: Expr, scope: Scope) -> int:
-    """Smaller for a layout whose blocks would leave most of a whole tile masked."""
-    divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
-    has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < TILE for divisor in divisors)
-    return _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else TILE
 
 
 def _largest_divisor(number: int, most: int) -> int:
