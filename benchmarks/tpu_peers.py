@@ -205,7 +205,7 @@ def _variations(peer: str, case: Case, best: Config) -> list[Config]:
 
 
 def search(peer: str, chip: str, case: Case) -> Config:
-    """The best tiles for each pass, then each option alone, then all the options that helped."""
+    """The best tiles for each pass, then each option alone, then all that helped, beside the winner so far."""
     case = dataclasses.replace(case, batch=1)
     tried: dict[Config, tpu_model.Estimate] = {}
 
@@ -227,7 +227,7 @@ def search(peer: str, chip: str, case: Case) -> Config:
     attempt([base, *variations])
     helped = [c for c in variations if c in tried and tried[c].seconds < tried[base].seconds]
     best = min(tried, key=lambda c: tried[c].seconds)
-    attempt([best.plus(*(o for c in helped if c[:2] == base[:2] for o in c.options))])
+    attempt([best.plus(*(o for c in helped if c[:2] == base[:2] for o in c.options)), WINNERS[peer, chip][case.name]])
     return min(tried, key=lambda c: tried[c].seconds)
 
 
