@@ -1,24 +1,18 @@
 """`masks.from_mask_mod` against PyTorch's own `create_mask`."""
 
-import copy
-import gc
-import pickle
 import random
 import tracemalloc
-import weakref
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.flex_attention import noop_mask
-from torch.utils.flop_counter import FlopCounterMode
 
-import torch_bsattn as bsa
 from benchmarks import masks as benchmark
 from benchmarks.tpu_compile import compile_for
 from benchmarks.tpu_ours import training_step
 from jax_kernels.inspection import View
 from tests import mask_mods
+from tests.mask_mod_forms import FORMS, SMALL, T
 from tests.mask_mods import (
     BATCH,
     HEADS,
@@ -31,13 +25,11 @@ from tests.mask_mods import (
     one_a_head,
     plan_of,
 )
-from tests.reference import BACKENDS, check, dense_attention, inputs, positions
-from torch_bsattn import _transports, masks
+from tests.reference import BACKENDS, check, inputs, positions
+from torch_bsattn import masks
 from torch_bsattn._flex import replay
 from torch_bsattn._mask_inputs import as_mask
 from torch_bsattn._operands import Sizes
-
-SMALL = (2, 3, 40, 40)
 
 
 def name_of(build):
@@ -57,87 +49,6 @@ def shifted(mask_mod, offsets):
 @pytest.mark.parametrize("build", mask_mods.ALL, ids=name_of)
 def test_mask_is_create_masks_and_its_empty_tiles_are_skipped(build):
     assert assert_same(build(), SIZES) > 0.8
-
-
-def _tensors():
-    generator = torch.Generator().manual_seed(0)
-
-    def integers(low, high, *shape, dtype=torch.int64):
-        return torch.randint(low, high, shape, generator=generator, dtype=dtype)
-
-    return {
-        "ids": integers(-3, 4, 2, 40),
-        "ids32": integers(-(2**31), 2**31 - 1, 40, dtype=torch.int32),
-        "bytes": integers(0, 256, 40, dtype=torch.uint8),
-        "huge": integers(-(2**61), 2**61, 40),
-        "high_bits": integers(0, 3, 40) << integers(32, 62, 40),
-        "ends": torch.tensor([-(2**63), 2**63 - 1, 2**32 + 5, 7] * 10),
-        "ends32": torch.tensor([-(2**31), 2**31 - 1, -9, 0] * 10, dtype=torch.int32),
-        "xy": integers(0, 9, 40, 2),
-        "rank5": integers(0, 2, 2, 3, 5, 40, 2).bool(),
-        "pairs": integers(0, 9, 40, 40),
-        "near": integers(0, 2, 5).bool(),
-        "real": torch.rand(40, generator=generator),
-        "close": 1 + integers(0, 9, 40).double() * 1e-12,
-        "scalar": torch.tensor(5),
-        "tenths": integers(0, 12, 2, 40) * 0.1,
-    }
-
-
-def in_place_operators(b, h, q, kv):
-    """Each keeps its dtype, and is seen under every name of the tensor."""
-    distance = other_name = (q - kv).int()
-    distance += 5
-    distance *= kv * 2**28
-    return other_name > 0
-
-
-T = type("Tensors", (), _tensors())
-FORMS = {
-    "floor rules": lambda b, h, q, kv: ((q - kv) // -3 + (kv - q) % 7 + (q - kv) % -4 + (q - 20) // 3) % 2 == 0,
-    "truncation": lambda b, h, q, kv: torch.div(q - kv, -3, rounding_mode="trunc") > torch.fmod(kv - q, 5),
-    "truncation of int32's end": lambda b, h, q, kv: (
-        (torch.div(T.ends32[q], -7, rounding_mode="trunc") > kv) ^ (torch.fmod(T.ends32[kv], 7) < q % 3 - 2)
-    ),
-    "bits": lambda b, h, q, kv: (((q ^ kv) >> 1 | ~q << 2) & (1 << kv % 5)).bool(),
-    "long shifts": lambda b, h, q, kv: (T.ids32[q] >> kv) + (T.ids32[q] << kv.int()) > 0,
-    "reflected": lambda b, h, q, kv: (30 - q > 100 // (kv + 1)) ^ (np.int64(7) % (h + 1) + 2 ** (q % 4) < kv),
-    "keywords": lambda b, h, q, kv: torch.clamp(input=q, max=kv + 3).sub(kv, alpha=2).where(q > 9, h) >= 0,
-    "logic": lambda b, h, q, kv: torch.logical_xor(q % 3, kv % 2) * (q > 2) + torch.logical_not(kv - q),
-    "in place": lambda b, h, q, kv: (q - kv).abs_().mul_(2) < 7,
-    "in-place operators": in_place_operators,
-    "Python's dtypes": lambda b, h, q, kv: q.new_ones((), dtype=bool) & ((q > kv).sign().to(int) + q.to(float) > 9),
-    "devices": lambda b, h, q, kv: T.ids.cpu()[b, q.cpu()] + (9 if q.is_cuda else 0) > T.ids[b, kv],
-    "norm": lambda b, h, q, kv: torch.norm((T.xy[q] - T.xy[kv]).float()) < 3,
-    "constant": noop_mask,
-    "new_ones": lambda b, h, q, kv: q.new_ones((), dtype=torch.bool) & (kv > torch.full_like(q, 7)),
-    "own table": lambda b, h, q, kv: (q - kv).abs() < torch.tensor([2, 5, 9], device=q.device)[h],
-    "chained index": lambda b, h, q, kv: T.ids[b][q] == T.ids[b, kv],
-    "negative index": lambda b, h, q, kv: T.xy[T.ids[b, q]][-1] < T.xy[:, 0][kv - 40],
-    "rank 5": lambda b, h, q, kv: T.rank5[b, h, q // 8, kv].any() & T.rank5[1, :, 0][h, q, kv % 2],
-    "unpacking": lambda b, h, q, kv: sum((x - y) ** 2 for x, y in zip(T.xy[q], T.xy[kv], strict=True)) < 9,
-    "reductions": lambda b, h, q, kv: (T.xy[q] - T.xy[kv]).abs().max(0).values + T.xy[q][:1].sum() < 7,
-    "layout": lambda b, h, q, kv: q.to(T.xy[q].dtype) // len(T.xy[q]) < kv - T.ids.shape[0],
-    "captured alone": lambda b, h, q, kv: (T.ids > 0).cumsum(1)[b, q] + T.scalar > kv - T.xy[T.scalar].sum(),
-    "long axis": lambda b, h, q, kv: (T.pairs.flatten() == q).sum() % 9 > kv % 9,
-    "pair table": lambda b, h, q, kv: T.pairs[q, kv] + T.pairs[kv][q] > 8,
-    "short pair table": lambda b, h, q, kv: T.near[(q - kv).clamp(-2, 2)] & (T.pairs[:3, :4][q % 3, kv % 4] > 2),
-    "floats": lambda b, h, q, kv: T.real[q] * 2 - T.real[kv] > (q / 7).floor() / 8,
-    "rounded floats": lambda b, h, q, kv: ((q - kv).abs() / 3).sqrt().long() % 2 == 0,
-    "float64": lambda b, h, q, kv: T.close[q] < T.close[kv],
-    "bfloat16": lambda b, h, q, kv: T.real.bfloat16()[q] + T.real.bfloat16()[kv] >= 1,
-    "uint8 wraps": lambda b, h, q, kv: T.bytes[q] + T.bytes[kv] < 128,
-    "int32 wraps": lambda b, h, q, kv: T.ids32[q] * 31 + T.ids32[kv] > 0,
-    "int32 widens": lambda b, h, q, kv: T.ids32[q].long() + T.ids32[kv] + kv > 2**31,
-    "high bits": lambda b, h, q, kv: T.high_bits[q] == T.high_bits[kv],
-    "int64 ends": lambda b, h, q, kv: (T.ends[q] < T.ends[kv]) ^ (kv < T.ends[q]),
-    "int64 sums": lambda b, h, q, kv: torch.maximum(3 * T.huge[q] // 4 - T.huge[kv], -T.huge[q]) > 2**59,
-    "int64 remainder": lambda b, h, q, kv: (T.huge[q] - T.huge[kv]) % 11 < (T.huge[q] + kv).int() % 11,
-    "int64 bits": lambda b, h, q, kv: (T.huge[q] >> kv) & 1 == 1,
-    "hash": lambda b, h, q, kv: (q * 2654435761 + kv * 40503) % 97 < 30,
-    "wide product": lambda b, h, q, kv: (q * 10**6) * (kv * 10**4) > 2**40,
-    "deep": lambda b, h, q, kv: sum((q + n == 2 * kv).int() for n in range(160)) > 0,
-}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -377,118 +288,6 @@ def test_pairs_are_packed_in_chunks_and_under_a_budget(monkeypatch):
     assert_same(FORMS["wide product"])
     with pytest.raises(ValueError, match=r"2\.00 GiB for a bit for each pair.*mask_mod.*limit of 1 GiB"):
         masks.from_mask_mod(mask_mods.hashed()).density(1, 1, 2**17, 2**17)
-
-
-def segments(ids, limit):
-    """Has a captured scalar, and steps for torch to do: on captured tensors alone, per token and per pair."""
-
-    def mask_mod(b, h, q, kv):
-        same = ids.cumsum(0)[q] == ids.cumsum(0)[kv]
-        return same & (torch.sin(kv + limit) < 0.5) | (torch.cos(q - kv + ids[q]) > 0.9)
-
-    return mask_mod
-
-
-def test_new_values_give_the_new_mask_and_compile_nothing(device):
-    tensors = [x.to(device) for x in inputs(q_len=64, width=8)]
-    ids, limit = torch.zeros(64, dtype=torch.int64), torch.tensor(0)
-    kept = masks.from_mask_mod(segments(ids, limit))
-    counts = []
-    for step in range(4):
-        ids.copy_(torch.arange(64) % (step + 7) == 0), limit.fill_(step)
-        fresh = masks.from_mask_mod(segments(ids.clone().to(device), limit.clone()))
-        outputs = [bsa.block_sparse_attention(*tensors, mask) for mask in (kept, fresh)]
-        counts.append(compilations(device))
-        expected, _ = dense_attention(*inputs(q_len=64, width=8), allowed=dense(segments(ids, limit), (1, 1, 64, 64)))
-        for out in outputs:
-            torch.testing.assert_close(out.cpu(), expected)
-    assert counts[1:] == counts[:1] * 3
-
-
-def test_lowering_leaves_no_tensor_to_the_garbage_collector():
-    """On the xla device it would be one more output of the first step, and the second would compile again."""
-    mask = masks.from_mask_mod(lambda b, h, q, kv: torch.tan(q - kv) * 2 > T.real[kv])
-    gc.disable()
-    try:
-        tables = [weakref.ref(table) for table in mask._lowered(Sizes(*SMALL), torch.device("cpu"))[1]]
-        assert [table() for table in tables] == [None, None]
-    finally:
-        gc.enable()
-
-
-def test_the_backward_uses_the_forwards_values():
-    query, key, value = inputs(q_len=64, width=8)
-    ids, limit = (torch.arange(64) % 9 == 0).long(), torch.tensor(6)
-    allowed = dense(segments(ids, limit), (1, 1, 64, 64))
-    out = bsa.block_sparse_attention(query.requires_grad_(), key, value, masks.from_mask_mod(segments(ids, limit)))
-    ids.zero_()
-    expected = dense_attention(query, key, value, allowed=allowed)[0]
-    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), query) for x in (out, expected)))
-
-
-def test_autocast_does_not_reach_the_function():
-    """Else the backward, which runs outside it, would see another mask than the forward."""
-    rows = 1 + T.real[:, None].expand(40, 3) / 100
-
-    def mask_mod(b, h, q, kv):
-        return (rows[q][None] @ rows[kv][:, None]).sum() > 3.03
-
-    mask, tensors = masks.from_mask_mod(mask_mod), inputs(q_len=40, width=8, dtype=torch.bfloat16)
-    with torch.autocast("cpu"):
-        out = bsa.block_sparse_attention(*tensors, mask)
-    assert torch.equal(out, bsa.block_sparse_attention(*tensors, mask))
-
-
-def test_a_mask_may_be_built_with_a_model_on_the_meta_device():
-    with torch.device("meta"):
-        mask = masks.from_mask_mod(FORMS["own table"]) & masks.from_mask_mod(lambda b, h, q, kv: q > torch.tensor(3))
-    expected = dense(FORMS["own table"], SMALL) & (positions(40)[0] > 3)
-    assert torch.equal(mask.to_dense(*SMALL), expected)
-
-
-def test_a_module_is_copied_pickled_and_compiled():
-    tensors = inputs(q_len=64, width=8)
-    ids, limit = (torch.arange(64) % 9 == 0).long(), torch.tensor(6)
-    module = bsa.BlockSparseAttention(masks.from_mask_mod(segments(ids, limit)))
-    expected = module(*tensors)
-    copies = [copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
-    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(*tensors), expected)
-    ids.zero_()
-    assert not torch.equal(module(*tensors), expected)
-    assert torch.equal(compiled(*tensors), module(*tensors))
-    with FlopCounterMode(display=False):  # any dispatch mode
-        assert all(torch.equal(twin(*tensors), expected) for twin in copies)
-
-
-def test_a_mask_is_built_inside_a_compiled_function():
-    def attend(query, key, value, ids):
-        def mask_mod(b, h, q, kv):
-            first, second = torch.stack([ids[b, q], ids.flip(1)[b][kv]])
-            allowed = ~(first != second)
-            allowed &= q.to(ids.dtype) - kv < query.shape[2] // 2
-            return allowed
-
-        return bsa.block_sparse_attention(query, key, value, masks.from_mask_mod(mask_mod))
-
-    compiled, tensors = torch.compile(attend, fullgraph=True, backend="aot_eager"), inputs(2, 1, 40, width=8)
-    torch.testing.assert_close(compiled(*tensors, T.ids), attend(*tensors, T.ids))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert not torch.equal(compiled(*tensors, T.ids.abs()), compiled(*tensors, T.ids))
-
-
-def test_building_a_mask_leaves_jax_alone(monkeypatch):
-    def refuse(*args):
-        raise AssertionError("JAX was called")
-
-    monkeypatch.setattr(_transports, "call", refuse)
-    monkeypatch.setattr("jax._src.xla_bridge.backends", refuse)
-    query, key, _ = inputs()
-    built = [masks.from_mask_mod(build()) for build in mask_mods.ALL] + [
-        masks.topk_blocks(query, key, 1, block_size=64)
-    ]
-    assert [repr(mask) for mask in pickle.loads(pickle.dumps(built))] == [repr(mask) for mask in built]
-    assert repr(~masks.from_mask_mod(mask_mods.causal)) == "Mask(~from_mask_mod(causal))"
 
 
 @pytest.mark.parametrize(
