@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels import softmax
 from jax_kernels.predicate import Array
-from jax_kernels.problem import Problem, Terms
+from jax_kernels.problem import Problem
 from jax_kernels.softmax import Running, matmul
 from jax_kernels.xla.walk import Row, Step, Walk
 
 _FOLDS = 8
-
-
-def _natural(terms: Terms) -> Terms:
-    """XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element."""
-    return replace(terms, in_base_2=False)
 
 
 def _folded_max(logits: Array, axis: int, keepdims: bool) -> Array:
@@ -36,7 +30,7 @@ def _by_token(x: Array) -> Array:
 
 def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, Array]:
     walk = Walk(problem, key.shape[1])
-    terms, size = _natural(walk.terms), walk.size
+    terms, size = walk.terms, walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
 
     def one_row(row: Row, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -74,7 +68,7 @@ def backward(
     d_lse: Array,
 ) -> tuple[Array, ...]:
     walk = Walk(problem, key.shape[1])
-    terms = _natural(walk.terms)
+    terms = walk.terms
     keys, values = _by_token(key), _by_token(value)
     queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
     lses = walk.to_rows(lse, -np.inf)  # so that a padded query has no weights

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -37,7 +38,8 @@ class Walk:
 
     def __init__(self, problem: Problem, kv_heads: int) -> None:
         self.scope = scope = problem.scope
-        terms = problem.terms
+        # XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element.
+        terms = replace(problem.terms, in_base_2=False)
         if scope.batch * kv_heads * scope.kv_len >= 2**31:
             raise ValueError(
                 f"the xla backend takes under 2**31 keys in a call, and got {scope.batch} examples of "
