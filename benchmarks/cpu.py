@@ -96,7 +96,7 @@ def _backward_bytes(case: Case) -> int:
     options = ops.Options(mask=case.mask()._source)
     with isolation.tracing():
         backward = jax.jit(lambda *arrays: ops.backward(options, Target("cpu"), *arrays))
-        memory: Any = backward.lower(*[tokens] * 4, lse, tokens, lse).compile().memory_analysis()
+        memory: Any = backward.lower(*[tokens] * 4, lse, lse, tokens, lse).compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 

@@ -26,7 +26,7 @@ def training_step(
     def record(fn: Callable[..., Any], static: Any, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         calls.append((fn, static, tensors))
         if len(calls) == 1:
-            return torch.empty_like(tensors[0]), torch.empty(q_shape[:3])
+            return torch.empty_like(tensors[0]), *(torch.empty(q_shape[:3]) for _ in range(3))
         return tuple(torch.empty_like(tensor) for tensor in tensors[:3])
 
     leaves = [torch.empty(shape, dtype=torch.bfloat16).requires_grad_() for shape in (q_shape, kv_shape, kv_shape)]
@@ -37,8 +37,8 @@ def training_step(
     target = Target("tpu", CHIPS[chip])
 
     def step(query: Any, key: Any, value: Any, d_out: Any, *operands: Any) -> Any:
-        out, lse = forward(forward_static, target, query, key, value, *operands)
-        arrays = (query, key, value, out, lse, d_out, jnp.zeros_like(lse), *operands)
+        out, lse, *state = forward(forward_static, target, query, key, value, *operands)
+        arrays = (query, key, value, out, *state, d_out, jnp.zeros_like(lse), *operands)
         return out, backward(backward_static, target, *arrays)
 
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (q_shape, kv_shape, kv_shape, q_shape)]

@@ -15,8 +15,13 @@ BACKENDS = {
 }
 
 
+def name(backend: str, target: Target) -> str:
+    """With "auto", that of the backend tuned for the target."""
+    if backend != "auto":
+        return backend
+    return next((name for name, (_, home) in BACKENDS.items() if home == target.platform), "xla")
+
+
 def load(backend: str, target: Target, module: str) -> ModuleType:
-    """One module of a backend, such as "attention". "auto" takes the backend tuned for the target."""
-    if backend == "auto":
-        backend = next((name for name, (_, home) in BACKENDS.items() if home == target.platform), "xla")
-    return importlib.import_module(f"{BACKENDS[backend][0]}.{module}")
+    """One module of a backend, such as "attention"."""
+    return importlib.import_module(f"{BACKENDS[name(backend, target)][0]}.{module}")

@@ -6,6 +6,7 @@ The verdicts are safe, not sharp: a tile called partial may turn out empty or fu
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax import lax
 
 from jax_kernels import intervals, lookups
 from jax_kernels.intervals import Interval
-from jax_kernels.predicate import Array, Expr, namespace
+from jax_kernels.predicate import Array, Expr, apply, constant, namespace
 from jax_kernels.scope import Scope, ceil_div, pad_to_multiple
 
 _SIGNATURE_SHIFTS = np.arange(27, 0, -5, dtype=np.int32).reshape(-1, 1, 1, 1, 1)  # 5 bits of a hash for each word
@@ -109,6 +110,15 @@ class Classifier:
             words = lax.reduce(1 << ((mixed[None] >> _SIGNATURE_SHIFTS) & 31), np.int32(0), lax.bitwise_or, (4,))
             sides.append(words[:, :, :, rows, None] if arg.side == "q" else words[:, :, :, None, :])
         return functools.reduce(jnp.logical_and, (left & right != 0 for left, right in zip(*sides, strict=True)))
+
+
+def widened(mask: Expr, is_known: Callable[[Expr], bool], unknown: bool = True) -> Expr:
+    """A mask of the known parts that holds wherever `mask` can; with `unknown=False`, only where it must."""
+    if mask.op in ("and", "or"):
+        return apply(mask.op, *(widened(arg, is_known, unknown) for arg in mask.args))
+    if mask.op == "not":
+        return apply("not", widened(mask.args[0], is_known, not unknown))
+    return mask if is_known(mask) else constant(unknown)
 
 
 def _oriented(per_tile: Array, side: str) -> Array:

@@ -74,6 +74,11 @@ def tiled(expr: Expr, scope: Scope, tile: int) -> Array:
     return pad_to_multiple(values, tile, mode="edge").reshape(*values.shape[:2], -1, tile)
 
 
+def is_even(index: Expr, scope: Scope, tile: int) -> bool:
+    """Whether a per-token index is known to be the same for all the tokens of each tile."""
+    return index.is_static and not np.ptp(tiled(index, scope, tile), axis=-1).any()
+
+
 def take_along(table: Array, indices: Array, axis: int) -> Array:
     """Whole rows (axis 2) or columns (axis 3) of [B, H, R, C], at `indices` [B or 1, H or 1, n]."""
     xp = namespace(table, indices)

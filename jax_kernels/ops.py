@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_kernels import backends, dropout
+from jax_kernels import backends, dropout, softmax
 from jax_kernels.predicate import SCORE, TRUE, Array, apply
 from jax_kernels.problem import Problem, Terms
 from jax_kernels.scope import Scope
+from jax_kernels.softmax import Running
 from jax_kernels.source import ARGUMENTS, Reader
 from jax_kernels.target import Target
+
+BACKWARD_ARRAYS = 8  # that come before the extras; each has the examples on its first axis
 
 
 class Options(NamedTuple):
@@ -39,13 +42,16 @@ def pose(options: Options, target: Target, query: Array, key: Array, operands: S
         low, high = (reader.read(f'["take", {len(operands) - 1}, {word}]') for word in (0, 1))
         keep = dropout.keep(options.dropout_p, (low, high), ARGUMENTS)
         keep_scale = 1 / (1 - options.dropout_p) if options.dropout_p < 1 else 0.0
+    is_16_bit = query.dtype != jnp.float32
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
         mask=reader.read(options.mask),
         modify=reader.read(options.score_mod, {**ARGUMENTS, "score": score}),
         keep=keep,
         keep_scale=keep_scale,
-        in_base_2=query.dtype != jnp.float32,
+        in_base_2=is_16_bit,
+        scales_first=is_16_bit and backends.name(options.backend, target) == "pallas_tpu",
+        has_rough_functions=target.chip.has_rough_functions,
     )
     if any(node.is_take and node.is_pairwise for node in terms.modify.walk()):
         raise ValueError(
@@ -63,25 +69,28 @@ def split(options: Options, extras: Sequence[Array]) -> tuple[Array | None, Sequ
 def forward(
     options: Options, target: Target, query: Array, key: Array, value: Array, *extras: Array
 ) -> tuple[Array, ...]:
-    """(out, lse)."""
+    """(out, lse, row_max, row_sum). The last two are for `backward`."""
     sinks, operands = split(options, extras)
     problem = pose(options, target, query, key, operands)
-    return tuple(backends.load(options.backend, target, "attention").forward(problem, query, key, value, sinks))
+    out, *state = backends.load(options.backend, target, "attention").forward(problem, query, key, value, sinks)
+    return out, softmax.log_sum_exp(problem.terms, Running(*state)), *state
 
 
 def backward(options: Options, target: Target, *arrays: Array) -> tuple[Array, ...]:
-    """From query, key, value, out, lse, d_out, d_lse and the forward's extras, the gradients of the first three.
+    """From query, key, value, out, row_max, row_sum, d_out, d_lse and the extras, the gradients of the first three.
 
     With sinks a fourth result is their gradient in each example, float32 [B, H].
     """
-    query, key, _, out, lse, d_out, d_lse = arrays[:7]
-    sinks, operands = split(options, arrays[7:])
+    query, key, value, *results = arrays[:BACKWARD_ARRAYS]
+    sinks, operands = split(options, arrays[BACKWARD_ARRAYS:])
     problem = pose(options, target, query, key, operands)
-    grads = tuple(backends.load(options.backend, target, "attention").backward(problem, *arrays[:7]))
-    return grads if sinks is None else (*grads, sink_gradient(sinks, out, lse, d_out, d_lse))
+    grads = tuple(backends.load(options.backend, target, "attention").backward(problem, query, key, value, *results))
+    return grads if sinks is None else (*grads, sink_gradient(problem.terms, sinks, *results))
 
 
-def sink_gradient(sinks: Array, out: Array, lse: Array, d_out: Array, d_lse: Array) -> Array:
-    weight = jnp.where(lse == -jnp.inf, 0.0, jnp.exp(sinks[None, :, None] - lse))
+def sink_gradient(
+    terms: Terms, sinks: Array, out: Array, row_max: Array, row_sum: Array, d_out: Array, d_lse: Array
+) -> Array:
+    weight = softmax.sink_weight(terms, Running(row_max, row_sum), sinks[None, :, None])
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - d_lse
     return -(weight * delta).sum(-1)

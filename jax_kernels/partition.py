@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jax_kernels import reach, routes
+from jax_kernels import hidden, reach, routes
 from jax_kernels.predicate import KV, Array, Expr, apply, constant, rewrite
 from jax_kernels.problem import Problem
 from jax_kernels.routes import Gathered, Halo, Own
@@ -66,9 +66,10 @@ class Partition:
         self._likely: dict[Expr, Expr] = {}
         self._shard = {side: self._shard_number(side) for side in ("b", "h", "q")}
         self._shard["kv"] = self._shard["q"]
-        mask, modify, keep = (rewrite(expr, self._on_shard) for expr in whole.terms.exprs)
+        mask, *others = (rewrite(expr, self._on_shard) for expr in whole.terms.exprs)
         mask = apply("and", mask, self.keys.exists(KV, self._shard["kv"]))
-        self._terms = whole.terms.with_exprs(mask, modify, keep)
+        self._terms = whole.terms.with_exprs(mask, *others)
+        self._hides_no_key = hidden.holds_on_the_diagonal(whole.terms.mask, scope)
 
     def inputs(self) -> tuple[list[Array | None], list[PartitionSpec]]:
         """The tables to hand to `shard_map`, and how. A constant that is needed whole stays on the host."""
@@ -87,7 +88,8 @@ class Partition:
             for piece, table in zip(self._slices, inputs, strict=True)
         ]
         batch, heads, q_len, kv_len = (route.length for route in self._routes.values())
-        return Problem(self._terms, Scope(batch, heads, q_len, kv_len, tables, self._likely), self._target)
+        scope = Scope(batch, heads, q_len, kv_len, tables, self._likely)
+        return Problem(self._terms, scope, self._target, self._hides_no_key)
 
     def _view(self, piece: _Slice, table: Array, shard: Array) -> Array:
         for axis in piece.axes:

@@ -2,10 +2,11 @@
 
 A backend is a module `attention` with two functions over [B, H, L, D] arrays, none of them empty:
 
-    forward(problem, query, key, value, sinks) -> (out, lse)
-    backward(problem, query, key, value, out, lse, d_out, d_lse) -> (d_query, d_key, d_value)
+    forward(problem, query, key, value, sinks) -> (out, row_max, row_sum)
+    backward(problem, query, key, value, out, row_max, row_sum, d_out, d_lse) -> (d_query, d_key, d_value)
 
-`sinks` is None or float32 [H]. `lse` is float32 [B, H, Lq], a natural logarithm that includes the sink.
+`sinks` is None or float32 [H]. `row_max` and `row_sum` are float32 [B, H, Lq]: each query's last `softmax.Running`,
+which includes the sink.
 """
 
 from __future__ import annotations
@@ -26,14 +27,17 @@ class Terms:
     modify: Expr = SCORE  # softcap and score_mod, from the scaled score
     keep: Expr = TRUE  # whether dropout keeps the pair
     keep_scale: float = 1.0  # and what it then multiplies the weight by
-    in_base_2: bool = False  # saves an accelerator a product for each pair, and costs lse two roundings
+    visible: Expr = TRUE  # of a key: false only if no query attends to it. A backend has `hidden` set it.
+    in_base_2: bool = False  # calls exp2, an accelerator's own function, which saves it a product for each pair
+    scales_first: bool = False  # a TPU schedules that better, and fuses no product with a sum
+    has_rough_functions: bool = False  # the device's exp and log fall short of float32's accuracy
 
     @property
-    def exprs(self) -> tuple[Expr, Expr, Expr]:
-        return self.mask, self.modify, self.keep
+    def exprs(self) -> tuple[Expr, Expr, Expr, Expr]:
+        return self.mask, self.visible, self.modify, self.keep
 
-    def with_exprs(self, mask: Expr, modify: Expr, keep: Expr) -> Terms:
-        return replace(self, mask=mask, modify=modify, keep=keep)
+    def with_exprs(self, mask: Expr, visible: Expr, modify: Expr, keep: Expr) -> Terms:
+        return replace(self, mask=mask, visible=visible, modify=modify, keep=keep)
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,4 @@ class Problem:
     terms: Terms
     scope: Scope
     target: Target
+    hides_no_key: bool = False  # known of the whole problem, of which this is a shard

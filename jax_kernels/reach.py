@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_kernels import lookups
-from jax_kernels.classifier import Classifier
-from jax_kernels.predicate import Expr, apply, constant
+from jax_kernels.classifier import Classifier, widened
+from jax_kernels.predicate import Expr
 from jax_kernels.routes import Gathered, Halo, Mirrored, Own
 from jax_kernels.scope import Scope, ceil_div
 
@@ -25,7 +25,8 @@ def choose(mask: Expr, scope: Scope, count: int) -> tuple[Own, Own]:
         return queries, keys
     halves = 1 if queries.span % 2 else 2
     tile = max(math.gcd(keys.span, _TILE), ceil_div(scope.kv_len * count * halves, _MOST_TILES))
-    reached, _ = Classifier(_widened(mask, scope), scope, queries.span // halves, tile).classify()
+    static = widened(mask, lambda part: part.is_static and not lookups.is_irregular(part, scope))
+    reached, _ = Classifier(static, scope, queries.span // halves, tile).classify()
     reached = reached.reshape(-1, count, halves, reached.shape[3])
 
     key_blocks = list(_lookup_blocks(mask, scope, "kv"))
@@ -41,15 +42,6 @@ def choose(mask: Expr, scope: Scope, count: int) -> tuple[Own, Own]:
         if (first + second[::-1]).max() <= _WORTH_MIRRORING * (first + second).max():
             queries = mirrored
     return queries, Gathered(count, keys.span)
-
-
-def _widened(mask: Expr, scope: Scope, unknown: bool = True) -> Expr:
-    """A static mask that holds wherever `mask` can; with `unknown=False`, only where it must."""
-    if mask.op in ("and", "or"):
-        return apply(mask.op, *(_widened(arg, scope, unknown) for arg in mask.args))
-    if mask.op == "not":
-        return apply("not", _widened(mask.args[0], scope, not unknown))
-    return mask if mask.is_static and not lookups.is_irregular(mask, scope) else constant(unknown)
 
 
 def _halos(reached: np.ndarray, keys: Own, tile: int, unit: int) -> Iterator[Halo]:

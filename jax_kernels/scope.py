@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_kernels.predicate import Array, Expr, evaluate, namespace
+from jax_kernels.predicate import Array, B, Expr, H, constant, evaluate, namespace
 
 
 @dataclass
@@ -34,6 +34,12 @@ class Scope:
         xp = namespace(table, *indices)
         clamped = tuple(xp.clip(i, 0, size - 1) for i, size in zip(indices, table.shape, strict=True))
         return xp.asarray(table)[clamped]
+
+    def file(self, values: Array, side: str) -> Expr:
+        """Makes a table of [B or 1, H or 1, that side's tokens], and gives the expression that reads it."""
+        self.tables.append(values)
+        groups = (axis if size > 1 else constant(0) for axis, size in zip((B, H), values.shape, strict=False))
+        return Expr("take", (*groups, Expr(side)), len(self.tables) - 1)
 
     def at(self, expr: Expr, positions: Mapping[str, Array], known: dict[Any, Array] | None = None) -> Array:
         """The values at `positions`, arrays for "b", "h", "q" and "kv" that broadcast together."""
@@ -84,6 +90,11 @@ def pad_to_multiple(x: Array, multiple: int, axis: int = -1, **mode: Any) -> Arr
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
     return namespace(x).pad(x, widths, **mode) if widths[axis][1] else x
+
+
+def bytes_of(*arrays: Any) -> int:
+    """Of arrays, or of their shapes and dtypes."""
+    return sum(int(array.size) * array.dtype.itemsize for array in arrays)
 
 
 def ceil_div(size: Any, step: int) -> Any:

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jax_kernels import backends, ops, routes
-from jax_kernels.ops import Options
+from jax_kernels import backends, ops, routes, softmax
+from jax_kernels.ops import BACKWARD_ARRAYS, Options
 from jax_kernels.partition import Partition, Shards
 from jax_kernels.predicate import Array
 from jax_kernels.problem import Problem
+from jax_kernels.softmax import Running
 from jax_kernels.target import Target
 
 _TOKENS = PartitionSpec("batch", "heads", routes.AXIS)
@@ -31,16 +32,18 @@ def forward(
 
     def on_shard(problem: Problem, shard: Array, tokens: Sequence[Array], sinks: Array | None) -> list[Array]:
         views = [route.fetch(x, shard) for route, x in zip((queries, keys, keys), tokens, strict=True)]
-        return [queries.give_back(x, shard) for x in backend.forward(problem, *views, sinks)]
+        out, *state = (queries.give_back(x, shard) for x in backend.forward(problem, *views, sinks))
+        return [out, softmax.log_sum_exp(problem.terms, Running(*state)), *state]
 
     return _on_each_shard(on_shard, partition, shards, (query, key, value), sinks)
 
 
 def backward(static: tuple[Options, Shards], target: Target, *arrays: Array) -> tuple[Array, ...]:
     options, shards = static
-    query, key, _, *results = arrays[:7]
-    sinks, operands = ops.split(options, arrays[7:])
-    partition = Partition(ops.pose(options, target, query, key, operands), shards)
+    query, key, _, *results = arrays[:BACKWARD_ARRAYS]
+    sinks, operands = ops.split(options, arrays[BACKWARD_ARRAYS:])
+    whole = ops.pose(options, target, query, key, operands)
+    partition = Partition(whole, shards)
     backend = backends.load(options.backend, target, "attention")
     input_routes = (partition.queries, partition.keys, partition.keys)
 
@@ -51,8 +54,8 @@ def backward(static: tuple[Options, Shards], target: Target, *arrays: Array) -> 
         grads = backend.backward(problem, *(r.fetch(x, shard) for r, x in zip(all_routes, tokens, strict=True)))
         return [route.give_back(grad, shard) for route, grad in zip(input_routes, grads, strict=True)]
 
-    grads = _on_each_shard(on_shard, partition, shards, arrays[:7], None)
-    return grads if sinks is None else (*grads, ops.sink_gradient(sinks, *results))
+    grads = _on_each_shard(on_shard, partition, shards, arrays[:BACKWARD_ARRAYS], None)
+    return grads if sinks is None else (*grads, ops.sink_gradient(whole.terms, sinks, *results))
 
 
 def _on_each_shard(

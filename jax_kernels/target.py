@@ -19,14 +19,15 @@ class Chip:
     cores: int  # that share one grid
     mxu_width: int
     smem_bytes: int = MIB
+    has_rough_functions: bool = False  # its exp and log are off by tens of units in the last place, or more
 
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v4", 32 * GIB, 16 * MIB, cores=2, mxu_width=128),
-        Chip("v5e", 16 * GIB, 128 * MIB, cores=1, mxu_width=128),
-        Chip("v5p", 95 * GIB, 64 * MIB, cores=2, mxu_width=128),
+        Chip("v4", 32 * GIB, 16 * MIB, cores=2, mxu_width=128, has_rough_functions=True),
+        Chip("v5e", 16 * GIB, 128 * MIB, cores=1, mxu_width=128, has_rough_functions=True),
+        Chip("v5p", 95 * GIB, 64 * MIB, cores=2, mxu_width=128, has_rough_functions=True),
         Chip("v6e", 32 * GIB, 128 * MIB, cores=1, mxu_width=256),
         Chip("tpu7x", 96 * GIB, 64 * MIB, cores=1, mxu_width=256),
     )

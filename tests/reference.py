@@ -48,7 +48,9 @@ def dense_attention(query, key, value, sinks=None, *, allowed=None, scale=None, 
     weights = scores.softmax(-1).masked_fill(empty, 0)[..., : key.shape[2]]
     if keep is not None:
         weights = weights * keep.to(weights.dtype)
-    return weights @ value, scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+    top = scores.detach().amax(-1)  # logsumexp's own gradient loses the sum beside a huge maximum
+    lse = top + (scores - top[..., None]).logsumexp(-1)
+    return weights @ value, lse.masked_fill(empty[..., 0], -torch.inf)
 
 
 def with_gradients(attend, tensors, use_lse=True):
@@ -83,9 +85,23 @@ def assert_as_accurate(name, got, exact, plain, dtype):
         assert error <= bound, f"{name} is off by {error:.3g}, over {bound:.3g}"
 
 
-def check(tensors, mask, allowed, *, device="cpu", use_lse=True, modify=None, keep=None, **options):
+def _unseen(tensors, allowed):
+    """bool [B, Hkv, Lkv]."""
+    query, key = tensors[:2]
+    seen = allowed.expand(*query.shape[:3], key.shape[2]).any(2)
+    return ~seen.unflatten(1, (key.shape[1], -1)).any(2)
+
+
+def _spoilt(tensor, unseen):
+    garbage = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=tensor.dtype)[torch.arange(tensor.shape[2]) % 3]
+    return torch.where(unseen[..., None], garbage[:, None], tensor)
+
+
+def check(tensors, mask, allowed, *, device="cpu", use_lse=True, modify=None, keep=None, spoil=False, **options):
     """Holds output, lse and all gradients to float64. `allowed` is `mask`, built independently and dense.
 
+    With `spoil` the library gets NaN and infinities in the keys and values that no query attends to.
+    lse is float32, and is held to float32's accuracy whatever the inputs' dtype.
     `tensors` is query, key, value and perhaps sinks. Returns what `with_gradients` gives for the library.
     """
     dtype, scale = tensors[0].dtype, options.get("scale")
@@ -97,13 +113,18 @@ def check(tensors, mask, allowed, *, device="cpu", use_lse=True, modify=None, ke
     def dense(*leaves):
         return dense_attention(*leaves, allowed=allowed, scale=scale, modify=modify, keep=keep)
 
-    got = with_gradients(ours, [tensor.to(device) for tensor in tensors], use_lse)
+    unseen = _unseen(tensors, allowed) if spoil else None
+    given = [tensors[0], *(_spoilt(x, unseen) for x in tensors[1:3]), *tensors[3:]] if spoil else tensors
+    got = with_gradients(ours, [tensor.to(device) for tensor in given], use_lse)
+    assert not (spoil and (got[3][unseen].any() or got[4][unseen].any())), "an unseen key has a gradient"
     exact = with_gradients(dense, [tensor.double() for tensor in tensors], use_lse)
     plain = with_gradients(dense, tensors, use_lse)
     assert [x.dtype for x in got] == [dtype, torch.float32, *(tensor.dtype for tensor in tensors)]
     names = ("out", "lse", "d_query", "d_key", "d_value", "d_sinks")
     for name, *results in zip(names, got, exact, plain, strict=False):
         assert_as_accurate(name, *results, dtype)
+    if dtype != torch.float32:
+        assert_as_accurate("lse", got[1], exact[1], dense(*(x.float() for x in tensors))[1], torch.float32)
 
     if len(tensors) == 3 and modify is None and keep is None:
         full = None if allowed is None else allowed.expand(*tensors[0].shape[:3], tensors[1].shape[2])

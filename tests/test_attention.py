@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import torch_bsattn as bsa
-from tests.reference import BACKENDS, assert_as_accurate, check, dense_attention, inputs, positions, with_gradients
+from tests.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import masks
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -115,19 +114,37 @@ def test_large_logits(backend, device):
 
 
 def test_large_logits_in_float32(backend, device):
-    """The rounding of the saved lse decides the error here, so the peer is PyTorch's kernel that saves one too."""
     query, key, value = inputs(1, 1, 128, 600)
-    tensors = [query * 40, key, value]
+    check([query * 40, key, value], None, None, backend=backend, device=device)
 
-    def results(attend, leaves):
-        out, _, *grads = with_gradients(lambda *x: (attend(*x),) * 2, leaves, use_lse=False)
-        return out, *grads
 
-    got = results(lambda *x: bsa.block_sparse_attention(*x, backend=backend), [x.to(device) for x in tensors])
-    exact = results(lambda *x: dense_attention(*x)[0], [x.double() for x in tensors])
-    fused = results(F.scaled_dot_product_attention, tensors)
-    for name, *three in zip(("out", "d_query", "d_key", "d_value"), got, exact, fused, strict=True):
-        assert_as_accurate(name, *three, torch.float32)
+def test_rows_whose_scores_are_all_huge(backend):
+    """As under a float mask: a third of the rows get -1e9 and a third the lowest number, and the scores round away."""
+    dtype, kv_len = (torch.float32, 600) if backend == "xla" else (BF16, 200)  # of which the logits are in base 2
+    q, kv = positions(70, kv_len)
+    bias = torch.tensor([0, -1e9, torch.finfo(dtype).min]).to(dtype).float()[q[:, 0] % 3]
+
+    def modify(scores):
+        """float64 would keep a score beside -1e9, so it is dropped here, and its gradient kept."""
+        return scores - scores.detach() * (bias != 0)[:, None] + bias[:, None].to(scores.dtype)
+
+    options = {"score_mod": lambda score, b, h, i, j: score + bias[i], "modify": modify, "backend": backend}
+    got = check(inputs(1, 1, 70, kv_len, dtype=dtype), masks.causal().shift(100), kv <= q + 100, **options)
+    assert got[2].float().abs().amax(-1).min() > 0
+
+
+def test_products_that_are_all_huge(backend):
+    """Of both signs, with no score_mod, in a full tile and in a partial one. Powers of two keep the products exact."""
+    query, key, value = inputs(1, 1, 8, 200, 24, dtype=BF16)
+    query[:], key[..., 0] = 0, 2.0**15
+    query[..., 0] = torch.tensor([-(2.0**17), 2.0**17] * 4)
+    check([query, key, value], None, None, backend=backend)
+
+
+def test_a_scale_that_is_not_positive(backend):
+    q, kv = positions(40)
+    for scale in (-0.3, 0.0):
+        check([*inputs(q_len=40), torch.tensor([0.5])], masks.causal(), kv <= q, scale=scale, backend=backend)
 
 
 def test_a_changing_batch(backend, device):

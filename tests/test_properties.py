@@ -12,7 +12,7 @@ from jax_kernels.target import CHIPS, Target
 from jax_kernels.tpu import cost
 from jax_kernels.tpu.ladder import Ladder
 from tests.mask_strategies import examples, seeded
-from tests.reference import BACKENDS, check, inputs
+from tests.reference import check, inputs
 from torch_bsattn import _transports
 
 
@@ -29,10 +29,20 @@ def test_dense_form_and_density(data, shape):
     assert mask.density(*shape) == pytest.approx(allowed.double().mean().item(), rel=1e-12)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@seeded(4)
+@seeded(12)
+@given(st.data(), sizes(900))
+def test_attention(data, shape):
+    check_random_attention("auto", data, shape)
+
+
+@pytest.mark.parametrize("backend", ["pallas_tpu", "pallas_gpu"])
+@seeded(5)
 @given(st.data(), sizes(400))
-def test_attention(backend, data, shape):
+def test_attention_in_the_interpreter(backend, data, shape):
+    check_random_attention(backend, data, shape)
+
+
+def check_random_attention(backend, data, shape):
     mask, allowed = data.draw(examples(shape))
     width, v_width = (data.draw(st.sampled_from([16, 24, 80, 136])) for _ in range(2))
     kv_heads = data.draw(st.sampled_from([1, shape[1]]))
@@ -41,7 +51,7 @@ def test_attention(backend, data, shape):
     check(tensors, mask, allowed, backend=backend)
 
 
-@seeded(3)
+@seeded(4)
 @given(st.data(), sizes(700))
 def test_any_tpu_tiling_gives_the_same_result(data, shape):
     """Small problems never choose the rows, steps and chunks that large ones do."""

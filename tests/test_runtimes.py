@@ -97,7 +97,7 @@ def test_torch_tpu_tensors_go_through_autograd_and_torch_compile():
         compiled(x, x, x).sum().backward()
         assert x.grad.shape == x.shape
         on_tpu, forward, backward = graphs
-        assert "torch_bsattn.attention.default" in on_tpu and "torch_bsattn.attention.default" in forward
+        assert "torch_bsattn.attention_forward" in on_tpu and "torch_bsattn.attention_forward" in forward
         assert "torch_bsattn.attention_backward" in backward
         """
     )

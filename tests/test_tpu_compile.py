@@ -80,7 +80,7 @@ def test_lists_past_smem_and_keys_past_vmem_take_two_kernels_and_linear_memory()
 
 
 @pytest.mark.skipif(not OLD_STACK, reason="the figures are those of libtpu 0.0.21")
-@pytest.mark.parametrize(("chip", "name", "held"), [("v5e", "random128_16k", 356), ("v6e", "causal_8k", 194)])
+@pytest.mark.parametrize(("chip", "name", "held"), [("v5e", "random128_16k", 356), ("v6e", "causal_8k", 196)])
 def test_the_main_kernels_keep_their_cycles(chip, name, held):
     """Modelled microseconds a head. A change that moves one by 2% updates it here and in the docs."""
     assert tpu_ours.modelled_us(chip, [CASES[name]]) == pytest.approx([held], rel=0.02)

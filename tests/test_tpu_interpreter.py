@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import re
 
 import pytest
 import torch
 from jax.experimental.pallas import tpu as pltpu
 
+import torch_bsattn as bsa
 from jax_kernels.target import CHIPS, MIB, Target
 from jax_kernels.tpu import cost
 from jax_kernels.tpu.ladder import Ladder
@@ -15,13 +17,15 @@ from tests.reference import check, inputs, positions
 from tests.strict import strict_target
 from torch_bsattn import _transports, masks
 
+RACE = r"\bRACE DETECTED\b"
+
 
 @contextlib.contextmanager
 def strictly(capfd, chip, cores=1):
     with _transports.override_target(strict_target(chip, cores)):
         yield
     printed = capfd.readouterr()
-    assert "RACE" not in (printed.out + printed.err).upper().replace("TRACE", "")
+    assert not re.search(RACE, printed.out + printed.err), "the interpreter printed RACE DETECTED"
 
 
 def named(request, chip=CHIPS["v4"], **budgets):
@@ -92,8 +96,6 @@ def test_the_strict_interpreter_does_catch_a_race(capfd, request, force, monkeyp
     force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=1))
     params = pltpu.CompilerParams
     monkeypatch.setattr(pltpu, "CompilerParams", lambda **kw: params(**kw | {"dimension_semantics": ("parallel",) * 3}))
-    with (
-        pytest.raises(Exception, match=r"(?i)race|d_key is off|revisited"),
-        strictly(capfd, named(request), cores=2),
-    ):
-        check(inputs(1, 1, 256, 128), None, None, backend="pallas_tpu")
+    leaves = [x.requires_grad_() for x in inputs(1, 1, 256, 128)]
+    with pytest.raises(Exception, match=RACE), strictly(capfd, named(request), cores=2):
+        bsa.block_sparse_attention(*leaves, backend="pallas_tpu").sum().backward()

@@ -8,11 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bsattn import _ops
+from jax_kernels.ops import BACKWARD_ARRAYS
+from torch_bsattn import _ops, _transports
+
+
+def apply(function: Any, device: torch.device, *args: Any) -> Any:
+    """Calls an autograd Function around an operator that has the same gradients registered.
+
+    An exported program keeps only the operator, and a strict export would record it with gradients off.
+    """
+    if torch.compiler._is_exporting_flag:  # on torch 2.9, `is_exporting()` is true under torch.compile too
+        return function.forward(*args)
+    return _transports.apply(function, device, *args)
 
 
 class Attention(torch.autograd.Function):
-    """`apply(static, query, key, value, sinks, *operands) -> (out, lse)`."""
+    """`apply(static, query, key, value, sinks, *operands) -> (out, lse, row_max, row_sum)`."""
 
     generate_vmap_rule = True
 
@@ -21,14 +32,15 @@ class Attention(torch.autograd.Function):
         return _ops.forward(query, key, value, sinks, list(operands), *static)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.static = inputs[0]
-        ctx.save_for_backward(*inputs[1:4], *output, *inputs[4:])
+        out, _, row_max, row_sum = output
+        ctx.save_for_backward(*inputs[1:4], out, row_max, row_sum, *inputs[4:])
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
-        query, key, value, out, lse, sinks, *operands = ctx.saved_tensors
-        arguments = (ctx.static, query, key, value, out, lse, d_out, d_lse, sinks, *operands)
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor, d_row_max: Tensor, d_row_sum: Tensor) -> Any:
+        query, key, value, out, row_max, row_sum, sinks, *operands = ctx.saved_tensors
+        arguments = (ctx.static, query, key, value, out, row_max, row_sum, d_out, d_lse, sinks, *operands)
         run = _Gradients.apply if torch.is_grad_enabled() else _Gradients.forward
         d_query, d_key, d_value, d_sinks = run(*arguments)
         return (
@@ -45,6 +57,19 @@ class Attention(torch.autograd.Function):
 Attention.forward.__signature__ = inspect.signature(Attention.forward)  # type: ignore[attr-defined]
 
 
+def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    query, key, value, sinks, operands, *static = inputs
+    Attention.setup_context(ctx, (tuple(static), query, key, value, sinks, *operands), output)
+
+
+def _differentiate_operator(ctx: Any, *d_results: Tensor) -> tuple[Any, ...]:
+    _, d_query, d_key, d_value, d_sinks, *d_operands = Attention.backward(ctx, *d_results)
+    return d_query, d_key, d_value, d_sinks, d_operands, *[None for _ in ctx.static]
+
+
+_ops.forward.register_autograd(_differentiate_operator, setup_context=_set_up_operator)
+
+
 class _Gradients(torch.autograd.Function):
     """The backward as a node of its own, so that differentiating it raises instead of giving zeros."""
 
@@ -52,7 +77,8 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(static: Any, *tensors: Any) -> Any:
-        return _ops.backward(*tensors[:8], list(tensors[8:]), *static)
+        sinks, *operands = tensors[BACKWARD_ARRAYS:]
+        return _ops.backward(*tensors[:BACKWARD_ARRAYS], sinks, operands, *static)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from jax_kernels import matmul as kernels
 from jax_kernels.scope import ceil_div
-from torch_bsattn import _arguments, _checks, _transports
+from torch_bsattn import _arguments, _autograd, _checks, _transports
+from torch_bsattn._transports import labels
 
 _MAX_SIDE = 2**30  # of the sparse matrix, so that padded positions fit in int32
 
@@ -41,7 +42,7 @@ def block_sparse_matmul(
         )
     num_rows = _arguments.size("num_rows", num_rows)
     _check_sides((num_rows, dense.shape[0]), blocks.shape[1:])
-    return _transports.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
+    return _autograd.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
 
 
 def sampled_block_matmul(
@@ -78,7 +79,7 @@ def sampled_block_matmul(
         raise ValueError(f"block_size is {block_size}; pass one int, or a pair (bm, bn).")
     height, width = (_arguments.size("block_size", side, 1) for side in sides)
     _check_sides((left.shape[0], right.shape[1]), (height, width))
-    return _transports.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
+    return _autograd.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
 
 
 def _check_tensor(name: str, tensor: Any, axes: str) -> None:
@@ -137,7 +138,7 @@ def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) ->
     narrowed = []
     for name, tensor, length, side in zip(("rows", "cols"), (rows, cols), *problem[1:], strict=True):
         count = ceil_div(length, side)
-        tensor = tensor.long()
+        tensor = labels.as_int64(tensor)
         if tensor.device.type == "cpu" and (outside := (tensor < 0) | (tensor >= count)).any():
             at = int(outside.nonzero()[0])
             raise ValueError(
@@ -148,13 +149,19 @@ def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) ->
     return narrowed
 
 
+def _call(kernel: Callable[..., Any], problem: kernels.Problem, *tensors: Tensor) -> Tensor:
+    """In the type in which the first tensor is stored."""
+    said, stored = tensors[0].dtype, labels.stored_dtype(tensors[0])
+    return _transports.call(kernel, problem, [x.to(stored) if x.dtype == said else x for x in tensors])[0].to(said)
+
+
 @torch.library.custom_op("torch_bsattn::block_sparse_matmul", mutates_args=())
 def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
     problem = kernels.Problem(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
     rows, cols = _narrow_coordinates(rows, cols, problem)
     if 0 in (len(blocks), num_rows, dense.numel()):
         return dense.new_zeros(num_rows, dense.shape[1])
-    return _transports.call(kernels.multiply, problem, (blocks, rows, cols, dense))[0]
+    return _call(kernels.multiply, problem, blocks, rows, cols, dense)
 
 
 @torch.library.custom_op("torch_bsattn::sampled_block_matmul", mutates_args=())
@@ -164,7 +171,7 @@ def _sample(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int
     rows, cols = _narrow_coordinates(rows, cols, problem)
     if 0 in (len(rows), left.numel(), right.numel()):
         return left.new_zeros(len(rows), height, width)
-    return _transports.call(kernels.sample, problem, (left, right, rows, cols))[0]
+    return _call(kernels.sample, problem, left, right, rows, cols)
 
 
 @_multiply.register_fake
@@ -241,3 +248,8 @@ class _Sample(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             d_right = _Multiply.apply(d_blocks.mT, cols, rows, left, right.shape[0], ctx.backend)
         return d_left, d_right, None, None, None, None, None
+
+
+# An exported program keeps the operators, and not the Functions around them.
+_multiply.register_autograd(_Multiply.backward, setup_context=_Multiply.setup_context)
+_sample.register_autograd(_Sample.backward, setup_context=_Sample.setup_context)

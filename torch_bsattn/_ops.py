@@ -12,6 +12,7 @@ from jax_kernels import ops, sharding
 from torch_bsattn import _sharding, _transports
 from torch_bsattn._flex import lowering
 from torch_bsattn._operands import Sizes
+from torch_bsattn._transports import labels
 
 # The fields of `ops.Options`, but for `has_sinks`; what `_sharding.place` gives; what `mark_bools` gives.
 _STATIC = (
@@ -19,7 +20,7 @@ _STATIC = (
 )
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 _EXTRAS = "Tensor? sinks, Tensor[] operands"
-_RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor d_lse"
+_RESULTS = "Tensor out, Tensor row_max, Tensor row_sum, Tensor d_out, Tensor d_lse"
 
 
 def mark_bools(operands: Sequence[Tensor]) -> str:
@@ -34,6 +35,11 @@ def _call(
     operands: list[Tensor],
     static: Any,
 ) -> tuple[Tensor, ...]:
+    """Where float32 is stored as bfloat16, the kernels are bfloat16's. Statistics, which have no width, stay."""
+    said, stored = tensors[0].dtype, labels.stored_dtype(tensors[0])
+    if stored != said:
+        results = _call(name, [x.to(stored) if x.dim() == 4 else x for x in tensors], sinks, operands, static)
+        return tuple(x.to(said) if x.dim() == 4 else x for x in results)
     *fields, placement, bools = static
     operands = [x.bool() if mark == "b" else x for x, mark in zip(operands, bools, strict=True)]
     options = ops.Options(*fields, has_sinks=sinks is not None)  # type: ignore[misc]
@@ -57,8 +63,9 @@ def _lowered(
     return options._replace(mask=sources[0], score_mod=sources[1]), [*tables, *operands[count:]]
 
 
-def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return query.new_empty((*query.shape[:3], value.shape[3])), query.new_empty(query.shape[:3], dtype=torch.float32)
+def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    statistics = [query.new_empty(query.shape[:3], dtype=torch.float32) for _ in range(3)]
+    return query.new_empty((*query.shape[:3], value.shape[3])), *statistics
 
 
 def _blank_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -69,18 +76,19 @@ def _blank_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tupl
 
 
 @torch.library.custom_op(
-    "torch_bsattn::attention",
+    "torch_bsattn::attention_forward",
     mutates_args=(),
-    schema=f"({_INPUTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor)",
+    schema=f"({_INPUTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def forward(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, operands: list[Tensor], *static: Any
 ) -> tuple[Tensor, ...]:
-    """(out, lse)."""
+    """(out, lse, row_max, row_sum). The last two mean something only to `backward`."""
     if query.numel() and key.numel():
         return _call("forward", (query, key, value), sinks, operands, static)
-    out, lse = _blank_results(query, key, value)
-    return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
+    out, lse, row_max, row_sum = _blank_results(query, key, value)
+    lse = lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
+    return out.zero_(), lse, row_max.zero_(), row_sum.zero_()
 
 
 @torch.library.custom_op(
@@ -90,7 +98,7 @@ def forward(
 )
 def backward(*args: Any) -> tuple[Tensor, ...]:
     """The gradients of query, key and value, and that of the sinks in each example, [B, H]."""
-    tensors, (sinks, operands, *static) = args[:7], args[7:]
+    tensors, (sinks, operands, *static) = args[: ops.BACKWARD_ARRAYS], args[ops.BACKWARD_ARRAYS :]
     query, key, *_, d_lse = tensors
     if not (query.numel() and key.numel()):
         return (*(x.new_zeros(x.shape) for x in tensors[:3]), d_lse.sum(-1))
@@ -132,4 +140,14 @@ def _batching_rule(op: Any, batched_count: int) -> Callable[..., Any]:
 forward.register_fake(_blank_results)
 backward.register_fake(_blank_gradients)
 forward.register_vmap(_batching_rule(forward, 3))
-backward.register_vmap(_batching_rule(backward, 7))
+backward.register_vmap(_batching_rule(backward, ops.BACKWARD_ARRAYS))
+
+
+def _out_and_lse(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(torch.ops.torch_bsattn.attention_forward(*args)[:2])
+
+
+# Programs that release 0.1.0 exported name this operator, so its schema and results are fixed.
+torch.library.define("torch_bsattn::attention", f"({_INPUTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor)")
+torch.library.impl("torch_bsattn::attention", "CompositeImplicitAutograd", _out_and_lse)
+torch.library.register_vmap("torch_bsattn::attention", _batching_rule(_out_and_lse, 3))

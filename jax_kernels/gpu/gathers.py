@@ -6,8 +6,6 @@ import functools
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from jax_kernels import lookups
 from jax_kernels.predicate import TRUE, Expr, apply, rewrite
 from jax_kernels.scope import Scope
@@ -20,12 +18,9 @@ def within_tiles(mask: Expr, scope: Scope, tile: Mapping[str, int]) -> Expr:
     if mask.op == "and":
         return apply("and", *(within_tiles(arg, scope, tile) for arg in mask.args))
 
-    def is_even(index: Expr) -> bool:
-        if not index.reads & {"q", "kv"}:
-            return True
-        return index.is_static and not np.ptp(lookups.tiled(index, scope, tile[index.side]), axis=-1).any()
-
-    return TRUE if lookups.is_lookup(mask, scope) and all(map(is_even, mask.args)) else mask
+    indices = (index for index in mask.args if index.reads & {"q", "kv"})
+    is_even = (lookups.is_even(index, scope, tile[index.side]) for index in indices)
+    return TRUE if lookups.is_lookup(mask, scope) and all(is_even) else mask
 
 
 def flatten(mask: Expr, scope: Scope) -> Expr:

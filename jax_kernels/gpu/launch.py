@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from jax_kernels.predicate import Array
+from jax_kernels.scope import bytes_of
 from jax_kernels.target import Target
 
 SMALLEST_SIDE = 16  # of a matmul's operands
@@ -95,6 +96,8 @@ def launch(
     grid: tuple[int, ...],
     resources: Resources,
     target: Target,
+    flops: int,
+    transcendentals: int = 0,
 ) -> list[Array]:
     """Runs `kernel(refs)` at each point of the grid. `refs` has an attribute for each input and output."""
 
@@ -107,6 +110,11 @@ def launch(
         grid=grid,
         compiler_params=pltriton.CompilerParams(num_warps=resources.warps, num_stages=resources.stages),
         interpret=target.interpret("cuda"),
+        cost_estimate=pl.CostEstimate(
+            flops=flops,
+            transcendentals=transcendentals,
+            bytes_accessed=bytes_of(*inputs.values(), *outputs.values()),
+        ),
         name=name,
     )
     return list(call(*inputs.values()))

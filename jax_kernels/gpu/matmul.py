@@ -72,6 +72,7 @@ def multiply(
         grid=(ceil_div(width, slab), num_rows),
         resources=_resources(height, slab),
         target=target,
+        flops=2 * tiles.size * width,
     )[0]
 
 
@@ -100,4 +101,5 @@ def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, 
         grid=(len(rows),),
         resources=_resources(height, width),
         target=target,
+        flops=2 * len(rows) * height * width * depth,
     )[0]

@@ -17,12 +17,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jax_kernels import features
+from jax_kernels import features, hidden, typical
 from jax_kernels.gpu import gathers, tiling
 from jax_kernels.gpu.launch import Span, launch, nth, read
 from jax_kernels.planner import plan
 from jax_kernels.predicate import KV, TRUE, Array, Expr, Q, apply, evaluate, namespace, rewrite
-from jax_kernels.problem import Problem
+from jax_kernels.problem import Problem, Terms
 from jax_kernels.schedule import Schedule
 from jax_kernels.scope import ceil_div
 from jax_kernels.softmax import Leaf
@@ -34,6 +34,12 @@ class Step(NamedTuple):
     tokens: Span
     leaf: Leaf
     allowed: Array | None  # None in a full tile
+
+    def visible(self, terms: Terms, tile: Array) -> Array:
+        """The step's keys or values, with zeros for those that no query attends to."""
+        if self.allowed is None or terms.visible == TRUE:
+            return tile
+        return jnp.where(evaluate(terms.visible, functools.partial(self.leaf, as_column=True)), tile, 0)
 
 
 def _without_booleans(expr: Expr) -> Expr:
@@ -51,10 +57,11 @@ class Walk:
         self.side, self.other = side, "kv" if side == "q" else "q"
         self.group = scope.heads // key.shape[1]
         self._name, self._target = f"bsattn_{kernel}", problem.target
-        mask, modify, keep = problem.terms.exprs
-        self.tile = tiling.tile_sides(mask, scope)
+        self.tile = tiling.tile_sides(problem.terms.mask, scope)
+        mask, *others = hidden.with_visible(problem, self.tile["kv"]).terms.exprs
+        self._pairs = typical.scheduled_pairs(mask, scope, self.tile["q"], self.tile["kv"])
         inner_mask = gathers.flatten(gathers.within_tiles(mask, scope, self.tile), scope)
-        cut = features.cut([inner_mask, modify, keep], scope, self.tile["q"], self.tile["kv"])
+        cut = features.cut([inner_mask, *others], scope, self.tile["q"], self.tile["kv"])
         self.terms = problem.terms.with_exprs(*map(_without_booleans, cut.exprs))
         self.size = tiling.choose(kernel, key, value, self.tile[side], self.tile[self.other], cut.exprs)
         self._programs = ceil_div(scope.length(side), self.size.own)
@@ -91,7 +98,9 @@ class Walk:
         kernel: Callable[[Program, SimpleNamespace], None],
         inputs: Mapping[str, Array],
         outputs: Mapping[str, jax.ShapeDtypeStruct],
+        summed_widths: int,
     ) -> list[Array]:
+        """`summed_widths` is that of all the products that the kernel takes for a pair."""
         heads = self.scope.heads if self.side == "q" else self.scope.heads // self.group
         return launch(
             lambda refs: kernel(Program(self, refs), refs),
@@ -101,6 +110,8 @@ class Walk:
             grid=(self._programs, heads, self.scope.batch),
             resources=self.size.resources,
             target=self._target,
+            flops=2 * self._pairs * summed_widths,
+            transcendentals=self._pairs,
         )
 
 
@@ -157,7 +168,7 @@ class Program:
             allowed = exists if allowed is None else exists & allowed
         return Step(tokens, leaf, allowed)
 
-    def _leaf(self, head: Array, step_tokens: Span, node: Expr, *indices: Array) -> Array:
+    def _leaf(self, head: Array, step_tokens: Span, node: Expr, *indices: Array, as_column: bool = False) -> Array:
         if node.is_take:
             return getattr(self._refs, f"table{node.value}")[indices]
         side = node.value.side if node.op == "feature" else node.op
@@ -166,7 +177,7 @@ class Program:
             return tokens.indices(axis, 2)
         table = getattr(self._refs, f"{side}_features")  # padded to whole tiles
         words = read(table, *self._owners(table, head), node.value.number, tokens._replace(may_overhang=False))
-        return jnp.expand_dims(node.value.decode(words), 1 - axis)
+        return jnp.expand_dims(node.value.decode(words), 1 if as_column else 1 - axis)
 
     def _owners(self, table: Any, head: Array) -> tuple[Any, Any]:
         """The first two indices of a table of [B or 1, H or 1, ...]."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jax_kernels import hidden
 from jax_kernels.predicate import Array
 from jax_kernels.problem import Problem
 from jax_kernels.scope import ceil_div, pad_to_multiple
@@ -17,13 +18,13 @@ from jax_kernels.tpu.launch import Launch
 from jax_kernels.tpu.tiling import CELL, Workload
 
 
-def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, Array]:
+def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, ...]:
     launch = _prepare(problem, query, key, value, is_backward=False)
     arrays = (_blocked(query, launch.tiling.row.q_multiple), _blocked(key, CELL), _blocked(value, CELL))
-    out, lse = forward_kernel.forward(launch, *arrays, sinks)
+    out, *state = forward_kernel.forward(launch, *arrays, sinks)
     batch, heads, q_len, _ = query.shape
     out = _unblocked(out, (batch, heads, q_len, value.shape[3]), query.dtype)
-    return out, lse.reshape(batch, heads, -1)[..., :q_len]
+    return out, *(x.reshape(batch, heads, -1)[..., :q_len] for x in state)
 
 
 def backward(
@@ -32,7 +33,8 @@ def backward(
     key: Array,
     value: Array,
     out: Array,
-    lse: Array,
+    row_max: Array,
+    row_sum: Array,
     d_out: Array,
     d_lse: Array,
 ) -> tuple[Array, ...]:
@@ -44,7 +46,8 @@ def backward(
         _blocked(key, CELL),
         _blocked(value, CELL),
         _blocked(out, multiple),
-        _statistic(lse, multiple, -np.inf),  # padding counts as rows with no key
+        _statistic(row_max, multiple, np.inf),  # so that a padded query has no weights
+        _statistic(row_sum, multiple, 0.0),
         _blocked(d_out, multiple),
         _statistic(d_lse, multiple, 0.0),
     )
@@ -56,6 +59,7 @@ def _kernel_dtype(array: Array) -> np.dtype[Any]:
 
 
 def _prepare(problem: Problem, query: Array, key: Array, value: Array, is_backward: bool) -> Launch:
+    problem = hidden.with_visible(problem, CELL)
     group = query.shape[1] // key.shape[1]
     widths = (ceil_div(x.shape[3], CELL) * CELL for x in (key, value))
     load = Workload(is_backward, group, *widths, _kernel_dtype(query).itemsize)  # type: ignore[call-arg]

@@ -21,10 +21,18 @@ _LOOKAHEAD = 2
 
 
 def backward(
-    launch: Launch, query: Array, key: Array, value: Array, out: Array, lse: Array, d_out: Array, d_lse: Array
+    launch: Launch,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    row_max: Array,
+    row_sum: Array,
+    d_out: Array,
+    d_lse: Array,
 ) -> list[Array]:
     """(d_query, d_key, d_value), as `launch` lays arrays out. Over several chunks `d_query` is float32."""
-    per_query = {"query": query, "out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
+    per_query = {"query": query, "out": out, "row_max": row_max, "row_sum": row_sum, "d_out": d_out, "d_lse": d_lse}
     inputs = {name: launch.per_query(array) for name, array in per_query.items()}
     inputs |= {"key": launch.per_key(key), "value": launch.per_key(value)}
     outputs = {
@@ -38,13 +46,16 @@ def backward(
         for name, array in (("d_key", key), ("d_value", value)):
             inputs[f"{name}_before"] = Block(jnp.zeros_like(array), pl.BlockSpec(memory_space=pl.ANY))
     scratch = {
-        "norm": launch.per_strip_scratch(1),
+        "factor": launch.per_strip_scratch(1),
         "delta": launch.per_strip_scratch(1),
         "query_sum": launch.per_strip_scratch(query.shape[-1]),
         "key_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *key.shape[2:]), jnp.float32),
         "value_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *value.shape[2:]), jnp.float32),
     }
-    return launch.run(_kernel, inputs, outputs, scratch, name="bsattn_backward", sums_over_queries=True)
+    widths = 3 * key.shape[-1] + 2 * value.shape[-1]
+    return launch.run(
+        _kernel, inputs, outputs, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
+    )
 
 
 def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
@@ -52,7 +63,7 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
     is_first = (stack == 0) & (step == 0)
     is_last = (stack == pl.num_programs(1) - 1) & (step == pl.num_programs(2) - 1)
     pl.when(is_first)(lambda: repeat(launch.tiling.chunk_tiles, partial(_begin_tile, refs)))
-    for_each_strip(launch, partial(_begin_strip, launch, refs))
+    for_each_strip(launch, partial(_begin_strip, refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
     for_each_strip(launch, partial(_finish_strip, launch, refs))
     pl.when(is_last)(lambda: repeat(launch.tiling.chunk_tiles, partial(_finish_tile, launch, refs)))
@@ -63,17 +74,18 @@ def _begin_tile(refs: SimpleNamespace, tile: Array) -> None:
         ref[tile] = jnp.zeros(ref.shape[1:], jnp.float32)
 
 
-def _begin_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:
+def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
     products = matmul(refs.out[strip], refs.d_out[strip], (1, 1))  # the matrix unit is idle, and saves a transpose
     refs.delta[strip] = softmax.diagonal(products, axis=0) - refs.d_lse[strip]
-    refs.norm[strip] = softmax.normaliser(launch.terms, refs.lse[strip])
+    refs.factor[strip] = softmax.normaliser(refs.row_sum[strip])
     refs.query_sum[strip] = jnp.zeros(refs.query_sum.shape[2:], jnp.float32)
 
 
 def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> None:
     queries = {step: jnp.concatenate([refs.query[strip] for strip in step.strips]) for step in steps}
     d_out = {step: jnp.concatenate([refs.d_out[strip] for strip in step.strips]) for step in steps}
-    statistics = {step: [(refs.norm[strip], refs.delta[strip]) for strip in step.strips] for step in steps}
+    per_query = refs.row_max, refs.factor, refs.delta
+    statistics = {step: [[ref[strip] for ref in per_query] for strip in step.strips] for step in steps}
     d_queries: dict[Step, list[Array]] = {step: [] for step in steps}  # [width, queries]
 
     def multiply(step: Step, slots: range) -> tuple[Array, Array, Array]:
@@ -92,7 +104,7 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
         cells = [[differentiate(step, slot, column, *scores) for column in columns] for slot in slots]
         weights, d_scores = (jnp.block([[both[i] for both in row] for row in cells]) for i in (0, 1))
         d_values, d_keys = matmul(weights, d_out[step], (1, 0)), matmul(d_scores, queries[step], (1, 0))
-        d_queries[step].append(matmul(keys, d_scores, (0, 0)))
+        d_queries[step].append(matmul(step.visible_columns(slots, keys), d_scores, (1, 0)))
         for i, slot in enumerate(slots):
             refs.value_sum[step.tiles[slot]] += d_values[nth(i)]
             refs.key_sum[step.tiles[slot]] += d_keys[nth(i)]

@@ -8,19 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_kernels.classifier import Classifier
+from jax_kernels import typical
 from jax_kernels.predicate import OPERATIONS, Expr
 from jax_kernels.problem import Problem
-from jax_kernels.scope import Scope, ceil_div, pad_to_multiple
+from jax_kernels.scope import ceil_div, pad_to_multiple
 from jax_kernels.tpu import budget, pair_tables
 from jax_kernels.tpu.ladder import abreast, best_ladder
 from jax_kernels.tpu.tiling import CELL, RowShape, Tiling, Workload
-from jax_kernels.tpu.typical import typical
 
 _COUNTS = (1, 2, 4)  # of strips in a row, and of rows abreast
 _MOST_ROW_CELLS = 8
 _MOST_TILES = 20  # in a step
-_SAMPLED_TILES = 1 << 19
 _PADDING_CYCLES = 200  # for each strip, to copy the queries into a longer array
 # What compiling one cell fewer is worth: a share of the run time, plus cycles of one call.
 _CODE_SHARE, _CODE_CYCLES = 2e-4, 200
@@ -56,26 +54,16 @@ def choose(problem: Problem, load: Workload) -> Tiling:
 def candidates(problem: Problem, load: Workload) -> Iterator[tuple[float, Tiling]]:
     """For each shape of a row, its best tiling and that one's price in cycles."""
     mask, scope = problem.terms.mask, problem.scope
-    stand_in = typical(mask, scope)
+    stand_in = typical.typical(mask, scope)
     most = min(_MOST_ROW_CELLS, budget.most_cells(problem.target.chip, load))
     stacks = [n for n in range(1, most + 1) if load.group % n == 0] if _may_stack(problem) else [1]
     for strips in _COUNTS:
         rows = [RowShape(stack, strips, count) for stack, count in itertools.product(stacks, _COUNTS)]
         rows = [row for row in rows if row.cells <= most and row.q_multiple - CELL < scope.q_len]
         if rows:
-            sample, needs = _sample(*stand_in, strips * CELL), pair_tables.needs(mask, scope, strips * CELL)
+            sample = typical.sample(*stand_in, strips * CELL, CELL)
+            needs = pair_tables.needs(mask, scope, strips * CELL)
             yield from (_best_for(row, problem, load, sample, needs) for row in rows)
-
-
-def _sample(mask: Expr, scope: Scope, q_tile: int) -> tuple[np.ndarray, np.ndarray]:
-    """(full, not empty) as [rows, tiles], for evenly spaced runs of as many rows as may go abreast."""
-    classifier = Classifier(mask, scope, q_tile, CELL)
-    (rows, tiles), run = classifier.shape[2:], max(_COUNTS)
-    runs = ceil_div(rows, run)
-    chosen = np.linspace(0, runs - 1, min(runs, max(8, _SAMPLED_TILES // run // tiles))).astype(int)
-    numbers = (run * chosen[:, None] + np.arange(run)).ravel()
-    some, full = classifier.classify(numbers[numbers < rows])
-    return full[0, 0], some[0, 0]
 
 
 def _best_for(

@@ -17,11 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jax_kernels import features
+from jax_kernels import features, typical
 from jax_kernels.planner import plan
 from jax_kernels.predicate import Array, namespace
 from jax_kernels.problem import Problem
-from jax_kernels.scope import pad_to_multiple
+from jax_kernels.scope import bytes_of, pad_to_multiple
 from jax_kernels.tpu import budget, grid, ladder, pair_tables
 from jax_kernels.tpu.tiling import CELL, Tiling
 
@@ -53,7 +53,9 @@ class Launch:
         schedule = plan(mask, scope, problem.target, tiling.row.q_tile, CELL, tiling.chunk_tiles)
         self._grid = grid.lay_out(schedule, tiling.band_rows)
         self.stride = self._grid.stride
-        self.is_chunked = schedule.count.shape[2] > 1
+        self._chunks = schedule.count.shape[2]
+        self.is_chunked = self._chunks > 1
+        self._pairs = typical.scheduled_pairs(mask, scope, tiling.row.q_tile, CELL)
         self.clear_slots: dict[int, int] = {}  # of each masked size; known only for a plan made on the host
         if mask.is_static:
             lists = ladder.abreast(schedule.full, schedule.count, tiling.row.abreast)
@@ -83,16 +85,20 @@ class Launch:
         *,
         name: str,
         sums_over_queries: bool,
+        summed_widths: int,
     ) -> list[Array]:
         """Calls `kernel(self, refs)`; `refs` has the blocks and the scratch by name, and `chunk` and `band`.
 
         With several chunks there is a launch for each, and it updates the outputs in place: for an output
         `x` the input `x_before` gives its first value, and shows the kernel what the last launch left. Within
         one launch a chip would fetch such a block before it was written.
+
+        `summed_widths` is that of all the products that the kernel takes for a pair.
         """
         inputs = {**self._mask_blocks, **inputs}
         names = [*inputs, *outputs, *scratch]
         carried = [f"{output}_before" for output in outputs] if self.is_chunked else []
+        estimate = self._estimate([*inputs.values(), *outputs.values()], summed_widths)
 
         def body(chunk: Any, band: Any, page: Any, *refs: Any) -> None:
             named = dict(zip(names, refs, strict=True))
@@ -118,6 +124,7 @@ class Launch:
                     disable_bounds_checks=True,  # the planner writes only valid tiles, whatever the mask holds
                 ),
                 interpret=self.target.interpret("tpu"),
+                cost_estimate=estimate,
                 name=name,
             )
             return list(call(at.chunk, at.band, at.page, *arrays.values())), None
@@ -131,6 +138,12 @@ class Launch:
             return [result[:, : block.array.shape[1]] for result, block in zip(results, outputs.values(), strict=True)]
         only = grid.Coordinates(*(x[0] for x in coordinates))
         return one_chunk([], only._replace(steps=len(only.band)))[0]
+
+    def _estimate(self, blocks: list[Block], summed_widths: int) -> pl.CostEstimate:
+        """Of the mean launch, so that XLA can hide collectives behind it. Each array is taken to move once in all."""
+        pairs = self._pairs // self._chunks
+        moved = bytes_of(*(block.array for block in blocks if block.spec.block_shape)) // self._chunks
+        return pl.CostEstimate(flops=2 * pairs * summed_widths, transcendentals=pairs, bytes_accessed=moved)
 
     def _spec(self, shape: tuple[int | None, ...], index: Callable[[_Place], Any], **options: Any) -> pl.BlockSpec:
         def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, page: Any) -> Any:

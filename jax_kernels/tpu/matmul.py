@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_kernels.scope import bytes_of
 from jax_kernels.sorting import sort_by
 from jax_kernels.target import MIB, Chip, Target
 
@@ -62,6 +63,11 @@ def _slab_width(length: int, tile_shape: tuple[int, ...], itemsize: int, chip: C
 def _steps_per_launch(chip: Chip, tables: int) -> int:
     """Half of SMEM is left to the compiler."""
     return max(chip.smem_bytes // 2 // (4 * tables), 1)
+
+
+def _estimate(multiplies: int, moved: int, launches: int) -> pl.CostEstimate:
+    """Of one of the launches, so that XLA can hide collectives behind it."""
+    return pl.CostEstimate(flops=2 * multiplies // launches, transcendentals=0, bytes_accessed=moved // launches)
 
 
 def _chunks(table: jax.Array, size: int, fill: Any) -> jax.Array:
@@ -138,6 +144,9 @@ def multiply(
     dense_spec = pl.BlockSpec((None, depth, slab), lambda j, s, *t: (_Steps(*t).cols[s], 0, j))
     out_spec = pl.BlockSpec((None, height, slab), lambda j, s, *t: (_Steps(*t).rows[s], 0, j))
     total_spec = pl.BlockSpec((height, slab), lambda j, s, *t: (0, j))
+    # Each tile is fetched for each slab, and a block of `dense` for each tile.
+    moved = bytes_of(out_shape) + bytes_of(tiles) * pl.cdiv(width, slab) + len(tiles) * bytes_of(dense) // len(dense)
+    estimate = _estimate(tiles.size * width, moved, launches=len(plan.rows))
 
     def launch(steps: _Steps, *carried: jax.Array) -> Any:
         """Several launches share the output, and hand on the float32 total of the row that they split."""
@@ -159,6 +168,7 @@ def multiply(
             input_output_aliases={len(steps) + 2: 0} if carried else {},
             compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(chip)),
             interpret=target.interpret("tpu"),
+            cost_estimate=estimate,
             name="block_sparse_matmul",
         )(*steps, tiles, dense, *carried)
 
@@ -195,6 +205,7 @@ def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, 
     slab = _slab_width(depth, (height, width), left.dtype.itemsize, chip)
     launches = pl.cdiv(len(rows), _steps_per_launch(chip, tables=2))
     size = pl.cdiv(len(rows), launches)
+    moved = len(rows) * ((height + width) * depth + height * width) * left.dtype.itemsize
 
     launch = pl.pallas_call(
         functools.partial(_sample_kernel, num_rows=num_rows, depth=depth),
@@ -211,6 +222,7 @@ def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, 
         ),
         compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(chip)),
         interpret=target.interpret("tpu"),
+        cost_estimate=_estimate(len(rows) * height * width * depth, moved, launches),
         name="sampled_block_matmul",
     )
     if launches == 1:

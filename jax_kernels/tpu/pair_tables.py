@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels import limits, lookups
-from jax_kernels.predicate import TRUE, Array, B, Expr, H, apply, constant, namespace, rewrite
+from jax_kernels.predicate import TRUE, Array, Expr, apply, namespace, rewrite
 from jax_kernels.scope import Scope, ceil_div, pad_to_multiple
 from jax_kernels.tpu.tiling import CELL
 
@@ -127,10 +127,7 @@ def _pack_blocks(lookup: lookups.Lookup, scope: Scope, rows: int, columns: int) 
 
 
 def _per_token(tiled: Array, side: str, scope: Scope) -> Expr:
-    """Files [B or 1, H or 1, tiles, 128] as a table, and gives the expression that reads it."""
-    scope.tables.append(tiled.reshape(*tiled.shape[:2], -1))
-    groups = (axis if size > 1 else constant(0) for axis, size in zip((B, H), tiled.shape, strict=False))
-    return Expr("take", (*groups, Expr(side)), len(scope.tables) - 1)
+    return scope.file(tiled.reshape(*tiled.shape[:2], -1), side)
 
 
 def _pack_pairs(mask: Expr, scope: Scope) -> Array:

@@ -15,6 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from jax_kernels.predicate import TRUE, Array, Expr, evaluate
 from jax_kernels.softmax import Leaf
@@ -28,10 +29,14 @@ _STRIPS_AT_ONCE = 32
 
 
 class Step:
-    """One row against `size` tiles of its list, from slot `first` on. Slots past the list's end are masked."""
+    """One row against `size` tiles of its list, from slot `first` on.
+
+    Slots past the list's end are masked. They repeat the first tile of the row `lender`, which has one, since a tile
+    in no list may hold anything.
+    """
 
     def __init__(
-        self, launch: Launch, refs: SimpleNamespace, row: Array, first: Array, size: int, masked: bool
+        self, launch: Launch, refs: SimpleNamespace, row: Array, lender: Array, first: Array, size: int, masked: bool
     ) -> None:
         self._launch, self._refs = launch, refs
         tiling = launch.tiling
@@ -39,8 +44,10 @@ class Step:
         self._clear = launch.clear_slots.get(size, 0) if masked else size  # so many slots need no mask
         slots = [first + slot for slot in range(size)]
         self._live = [slot < count for slot in slots]
-        slots[self._clear :] = [jnp.where(slot < count, slot, 0) for slot in slots[self._clear :]]
-        self.tiles = [_listed(launch, refs, row, grid.TILES + slot) for slot in slots]
+        places = [_place(launch, row, grid.TILES + slot) for slot in slots]
+        spare = _place(launch, lender, grid.TILES)
+        places[self._clear :] = [jnp.where(self._live[i], places[i], spare) for i in range(self._clear, size)]
+        self.tiles = [refs.page[0, 0, 0, place] for place in places]
         self._strips = [row * tiling.row.strips + strip for strip in range(tiling.row.strips)]
         # Where each of the row's strips is in a per-query block.
         self.strips = [(head, strip) for head in range(tiling.row.stack) for strip in self._strips]
@@ -54,6 +61,22 @@ class Step:
     def gather(self, slots: range, ref: Any) -> Array:
         """These slots' tiles of a per-key block, one under another."""
         return jnp.concatenate([ref[self.tiles[slot]] for slot in slots])
+
+    def visible_columns(self, slots: range, gathered: Array) -> Array:
+        """The transpose of what `gather` gave, with zeros for the keys that no query attends to.
+
+        With the keys on the lanes, one register of flags serves a whole tile, in any dtype.
+        """
+        visible, columns = self._launch.terms.visible, gathered.T
+        if visible == TRUE or slots[-1] < self._clear:
+            return columns
+        words = pltpu.bitcast(columns, jnp.int32)
+
+        def leaf(node: Expr) -> Array:
+            flags = jnp.concatenate([self._key_features(slot, node) for slot in slots], axis=1)
+            return jnp.broadcast_to(flags, words.shape)
+
+        return pltpu.bitcast(jnp.where(evaluate(visible, leaf), words, 0), columns.dtype)
 
     def leaf(self, slot: int, column: int) -> Leaf:
         """For the cell of `tiles[slot]` and `strips[column]`."""
@@ -83,12 +106,13 @@ class Step:
         return self._of_keys(slot, node) if side == "kv" else self._of_queries(head, strip, node)
 
     def _key_leaf(self, slot: int, node: Expr) -> Array:
-        tile = self.tiles[slot]
         if node.op == "kv":
-            first = (self._refs.chunk * self._launch.tiling.chunk_tiles + tile) * CELL
+            first = (self._refs.chunk * self._launch.tiling.chunk_tiles + self.tiles[slot]) * CELL
             return first + lax.broadcasted_iota(jnp.int32, _SHAPE, 0)
-        words = self._refs.kv_features[0, tile, pl.ds(node.value.number, 1), :]
-        return node.value.decode(jnp.broadcast_to(words, _SHAPE).T)
+        return node.value.decode(jnp.broadcast_to(self._key_features(slot, node), _SHAPE).T)
+
+    def _key_features(self, slot: int, node: Expr) -> Array:
+        return self._refs.kv_features[0, self.tiles[slot], pl.ds(node.value.number, 1), :]
 
     def _query_leaf(self, head: int, strip: int, node: Expr) -> Array:
         if node.op == "q":
@@ -115,8 +139,12 @@ def nth(cell: int) -> slice:
     return slice(cell * CELL, (cell + 1) * CELL)
 
 
+def _place(launch: Launch, row: Array, entry: Any) -> Array:
+    return row * launch.stride + entry
+
+
 def _listed(launch: Launch, refs: SimpleNamespace, row: Array, entry: Any) -> Array:
-    return refs.page[0, 0, 0, row * launch.stride + entry]
+    return refs.page[0, 0, 0, _place(launch, row, entry)]
 
 
 def for_each_step(launch: Launch, refs: SimpleNamespace, accumulate: Callable[[list[Step]], None]) -> None:
@@ -128,17 +156,20 @@ def for_each_step(launch: Launch, refs: SimpleNamespace, accumulate: Callable[[l
 
     def visit_rows(group: Array) -> None:
         rows = [group * abreast + row for row in range(abreast)]
+        counts = [_listed(launch, refs, row, grid.COUNT) for row in rows]
+        lender = rows[0]
+        for row, count in zip(rows[1:], counts[1:], strict=True):
+            lender = jnp.where(count > 0, row, lender)
 
         def take(first: Array, size: int, masked: bool) -> None:
-            accumulate([Step(launch, refs, row, first, size, masked) for row in rows])
+            accumulate([Step(launch, refs, row, lender, first, size, masked) for row in rows])
 
         def take_many(first: Array, count: Array, size: int, masked: bool) -> Array:
             repeat(count, lambda i: take(first + i * size, size, masked))
             return first + count * size
 
         full = reduce(jnp.minimum, (_listed(launch, refs, row, grid.FULL) for row in rows))
-        count = reduce(jnp.maximum, (_listed(launch, refs, row, grid.COUNT) for row in rows))
-        unmasked, masked, rest = ladder.cut(full, count, lax.div)
+        unmasked, masked, rest = ladder.cut(full, reduce(jnp.maximum, counts), lax.div)
         done = take_many(0, unmasked, ladder.unmasked, masked=False) if ladder.unmasked else 0
         done = take_many(done, masked, ladder.masked[0], masked=True)
         for size, is_taken in ladder.tails(rest):

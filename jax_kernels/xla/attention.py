@@ -28,12 +28,12 @@ def _by_token(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, Array]:
+def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, ...]:
     walk = Walk(problem, key.shape[1])
     terms, size = walk.terms, walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
 
-    def one_row(row: Row, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_row(row: Row, results: tuple[Array, ...]) -> tuple[Array, ...]:
         q = row.read(queries)
 
         def accumulate(step: Step, state: tuple[Running, Array]) -> tuple[Running, Array]:
@@ -42,19 +42,19 @@ def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Arr
             logits = softmax.logits(terms, step.leaf, products, step.allowed)
             running, weights, decay = softmax.advance(terms, running, logits, -1, _folded_max)
             (weights,) = softmax.dropped(terms, step.leaf, weights)
-            update = matmul(row.stacked(weights), step.read(values), (2, 1), batch=1)
+            update = matmul(row.stacked(weights), step.read_visible(values), (2, 1), batch=1)
             return running, row.stacked(decay) * total + update
 
         sink = -jnp.inf if sinks is None else sinks[row.heads % len(sinks), None, None]
         running = softmax.begin(terms, jnp.full((size.heads, size.q_tile, 1), sink, jnp.float32))
         total = jnp.zeros((*q.shape[:2], value.shape[3]), jnp.float32)
         running, total = row.each_step(accumulate, (running, total))
-        factor, lse = softmax.finish(terms, running)
-        return row.write(results[0], total * row.stacked(factor)), row.write(results[1], lse)
+        return tuple(map(row.write, results, (total * row.stacked(softmax.normaliser(running.row_sum)), *running)))
 
-    blank = walk.blank_rows(value.shape[3], query.dtype), walk.blank_rows(1, np.dtype(np.float32))
-    out, lse = map(walk.from_rows, walk.each_row(one_row, blank))
-    return out, lse[..., 0]
+    statistic = walk.blank_rows(1, np.dtype(np.float32))
+    blank = walk.blank_rows(value.shape[3], query.dtype), statistic, statistic
+    out, row_max, row_sum = map(walk.from_rows, walk.each_row(one_row, blank))
+    return out, row_max[..., 0], row_sum[..., 0]
 
 
 def backward(
@@ -63,7 +63,8 @@ def backward(
     key: Array,
     value: Array,
     out: Array,
-    lse: Array,
+    row_max: Array,
+    row_sum: Array,
     d_out: Array,
     d_lse: Array,
 ) -> tuple[Array, ...]:
@@ -71,20 +72,21 @@ def backward(
     terms = walk.terms
     keys, values = _by_token(key), _by_token(value)
     queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
-    lses = walk.to_rows(lse, -np.inf)  # so that a padded query has no weights
+    maxima = walk.to_rows(row_max, np.inf)  # so that a padded query has no weights
+    factors = walk.to_rows(softmax.normaliser(row_sum))
 
     def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         q, do = row.read(queries), row.read(d_outs)
         q_columns, do_columns = q.mT, do.mT  # Eigen is far slower if it must transpose the scores
-        norm = row.by_head(softmax.normaliser(terms, row.read(lses)))
         own_products = matmul(row.by_head(do), row.by_head(row.read(outs)), (2, 2), batch=1)
         delta = softmax.diagonal(own_products, axis=2) - row.by_head(row.read(d_lses))
+        statistics = row.by_head(row.read(maxima)), row.by_head(row.read(factors)), delta
 
         def accumulate(step: Step, state: tuple[Array, ...]) -> tuple[Array, ...]:
             dq, d_keys, d_values = state
-            k, v = step.read(keys), step.read(values)
+            k, v = step.read_visible(keys), step.read(values)
             products, d_weights = (row.by_head(matmul(a, b, (2, 2), batch=1)) for a, b in ((q, k), (do, v)))
-            weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, norm, delta)
+            weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
             weights, d_products = row.stacked(weights), row.stacked(d_scores * terms.scale)
             return (
                 dq + matmul(d_products, k, (2, 1), batch=1),

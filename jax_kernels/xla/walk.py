@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kernels import features
+from jax_kernels import features, hidden
 from jax_kernels.planner import plan
-from jax_kernels.predicate import Array, Expr, evaluate
+from jax_kernels.predicate import TRUE, Array, Expr, evaluate
 from jax_kernels.problem import Problem
 from jax_kernels.scope import ceil_div, pad_to_multiple
 from jax_kernels.xla import blocking
@@ -38,21 +38,23 @@ class Walk:
 
     def __init__(self, problem: Problem, kv_heads: int) -> None:
         self.scope = scope = problem.scope
-        # XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element.
-        terms = replace(problem.terms, in_base_2=False)
+        mask = problem.terms.mask
         if scope.batch * kv_heads * scope.kv_len >= 2**31:
             raise ValueError(
                 f"the xla backend takes under 2**31 keys in a call, and got {scope.batch} examples of "
                 f"{kv_heads} heads of {scope.kv_len}; pass fewer examples at a time."
             )
         self.group = scope.heads // kv_heads
-        self.size = size = blocking.choose(terms.mask, scope, kv_heads)
+        self.size = size = blocking.choose(mask, scope, kv_heads)
         self.schedule = None  # for rows of a single step, where there is nothing to skip
         if scope.kv_len > size.keys:
-            self.schedule = plan(terms.mask, scope, problem.target, size.q_tile, size.kv_tile)
+            self.schedule = plan(mask, scope, problem.target, size.q_tile, size.kv_tile)
             self.size = size = blocking.widen(size, self.schedule)
+        terms = hidden.with_visible(problem, None if self.schedule is None else size.kv_tile).terms
+        # XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element.
+        terms = replace(terms, in_base_2=False)
         # Cut apart, so that the mask's features stay shared by heads that differ in dropout or score_mod.
-        self.mask_cut = features.cut([terms.mask], scope, 1, 1)
+        self.mask_cut = features.cut([mask, terms.visible], scope, 1, 1)
         self.score_cut = features.cut([terms.modify, terms.keep], scope, 1, 1)
         self.terms = terms.with_exprs(*self.mask_cut.exprs, *self.score_cut.exprs)
         self.shape = (scope.batch * scope.heads // size.heads, ceil_div(scope.q_len, size.q_tile))
@@ -113,8 +115,8 @@ class Row:
         start, full, count = (_at(x, *where) for x in (schedule.start, schedule.full, schedule.count))
         slot_of_key, offset = np.divmod(_range(size.keys), np.int32(size.kv_tile))
 
-        def body(carry: tuple[Array, State]) -> tuple[Array, State]:
-            first, state = carry
+        def body(turn: Array, state: State) -> State:
+            first = turn * size.slots
             # Padding repeats the list's last tile, and a ragged tile's last key: nothing else is ever read.
             tiles = _at(schedule.tiles, start + jnp.minimum(first + slot_of_key, count - 1))
 
@@ -129,9 +131,10 @@ class Row:
             allowed = lax.cond(
                 first + size.slots <= full, lambda: jnp.ones((1, size.q_tile, size.keys), bool), partial_mask
             )
-            return first + size.slots, visit(Step(self, positions(), allowed), state)
+            return visit(Step(self, positions(), allowed), state)
 
-        return lax.while_loop(lambda carry: carry[0] < count, body, (np.int32(0), state))[1]
+        # Counted by ones: XLA:CPU in jax 0.7.1 deletes a loop from 0 to a constant 1 whose stride is longer.
+        return lax.fori_loop(np.int32(0), lax.div(count + (size.slots - 1), np.int32(size.slots)), body, state)
 
     def leaf(self, cut: features.Cut, heads: Array, kv: Array, node: Expr, *indices: Array) -> Array:
         """What `predicate.evaluate` asks for, broadcasting to [heads, q_tile, keys]."""
@@ -167,12 +170,20 @@ class Step:
         self.leaf = functools.partial(row.leaf, walk.score_cut, row.heads, kv)
         kv_heads = lax.div(row.heads[:: row.size.group], np.int32(walk.group))
         self._tokens = kv_heads[:, None] * walk.scope.kv_len + kv
+        self._of_mask = functools.partial(row.leaf, walk.mask_cut, row.heads[:1], kv)
+        self._visible = walk.terms.visible
         self._is_contiguous = walk.schedule is None
         self._slots = 1 if self._is_contiguous else row.size.slots
 
     def read(self, array: Array) -> Array:
         tile = self._slice(array) if self._is_contiguous else _at(array, self._tokens.reshape(-1))
         return tile.reshape(*self._tokens.shape, -1).astype(jnp.float32)
+
+    def read_visible(self, array: Array) -> Array:
+        """With zeros for the keys that no query attends to."""
+        if self._visible == TRUE:
+            return self.read(array)
+        return jnp.where(evaluate(self._visible, self._of_mask).mT, self.read(array), 0.0)
 
     def add(self, array: Array, columns: Array) -> Array:
         """`columns` is [kv heads, width, keys]. XLA would fold a plain transpose back into its product."""

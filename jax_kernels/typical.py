@@ -1,4 +1,4 @@
-"""A stand-in for a mask with run-time values, so that a tiling can be chosen before they are known.
+"""A stand-in for a mask with run-time values, so that its work can be priced before they are known.
 
 It sways speed only: the kernels are right for any values at any tiling.
 """
@@ -10,11 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from jax_kernels import lookups
+from jax_kernels.classifier import Classifier
 from jax_kernels.predicate import FALSE, KV, TRUE, Expr, Q, apply, constant, rewrite
-from jax_kernels.scope import Scope
+from jax_kernels.scope import Scope, ceil_div
 
 _DOCUMENT_LENGTH = 2700  # the mean length of a token's document, when lengths are even from 200 to 4,000
 _DENSITY = 0.1
+_SAMPLED_TILES = 1 << 19
+_RUN = 4  # of rows in a sample: as many as a TPU may take abreast
 _SMALLEST_BLOCK = 32  # finer layouts, such as dense masks, are taken to be clustered rather than scattered
 
 
@@ -22,6 +25,24 @@ def typical(mask: Expr, scope: Scope) -> tuple[Expr, Scope]:
     """A static mask, the same for all examples and heads, and its scope."""
     scope = replace(scope, batch=1, heads=1, tables=list(scope.tables))
     return _replace(rewrite(mask, scope.likely.get), scope, TRUE), scope
+
+
+def sample(mask: Expr, scope: Scope, q_tile: int, kv_tile: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of a static mask: (full, not empty) as [rows, tiles], for evenly spaced runs of rows."""
+    classifier = Classifier(mask, scope, q_tile, kv_tile)
+    rows, tiles = classifier.shape[2:]
+    runs = ceil_div(rows, _RUN)
+    chosen = np.linspace(0, runs - 1, min(runs, max(8, _SAMPLED_TILES // _RUN // tiles))).astype(int)
+    numbers = (_RUN * chosen[:, None] + np.arange(_RUN)).ravel()
+    some, full = classifier.classify(numbers[numbers < rows])
+    return full[0, 0], some[0, 0]
+
+
+def scheduled_pairs(mask: Expr, scope: Scope, q_tile: int, kv_tile: int) -> int:
+    """About how many pairs the non-empty tiles hold, in all examples and heads."""
+    _, some = sample(*typical(mask, scope), q_tile, kv_tile)
+    tiles = some.sum() / len(some) * ceil_div(scope.q_len, q_tile)
+    return round(tiles * q_tile * kv_tile) * scope.batch * scope.heads
 
 
 def _replace(node: Expr, scope: Scope, unknown: Expr) -> Expr:
