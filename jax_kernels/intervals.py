@@ -76,7 +76,8 @@ def _negative(xp: Any, a: Interval) -> Interval:
 def _absolute(xp: Any, a: Interval) -> Interval:
     flipped = _negative(xp, a)
     low = xp.maximum(xp.maximum(a.low, flipped.low), a.low.dtype.type(0))
-    return Interval(low, xp.maximum(a.high, flipped.high))
+    bounds = Interval(low, xp.maximum(a.high, flipped.high))
+    return _only_if(xp, a.low > _INT.min, bounds) if low.dtype == np.int32 else bounds  # that one stays negative
 
 
 def _quotient(op: str) -> Callable[..., Interval]:
@@ -132,7 +133,8 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
     **_TESTS,
     **{op: _arithmetic(op) for op in ("add", "sub", "mul")},
     **{op: _quotient(op) for op in ("div", "floordiv")},
-    **{op: _rising(op) for op in ("min", "max", "floor", "to_float")},
+    **{op: _rising(op) for op in ("min", "max", "floor", "to_float", "kept")},
+    **{op: _rising(op) for op in ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh")},  # inexact, so in no mask
     **{op: _logical(_rising(op)) for op in ("and", "or")},
     "xor": _logical(_unequal),
     "not": _not,

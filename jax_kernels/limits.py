@@ -4,7 +4,8 @@ from __future__ import annotations
 
 MAX_LENGTH = 1 << 22
 MAX_HEAD_WIDTH = 256
-MAX_SHIFT = 1 << 28  # a position, a few shifts and a window must add up within int32
+MAX_SHIFT = 1 << 28
+MAX_POSITION = (1 << 30) - 1  # after all shifts; with a window, or one more shift, it stays within int32
 MAX_DEPTH = 128  # of a mask's operators; expressions are walked recursively
 TABLE_BYTES = 1 << 30  # any one table that is quadratic in tiles, blocks or tokens
 

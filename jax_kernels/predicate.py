@@ -6,6 +6,8 @@ nothing converts by itself: the arguments of an operation have one type, unless 
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jax_kernels import precise
 
 Array = Any  # a numpy array on the host, a JAX array in the graph
 
@@ -163,6 +167,16 @@ def _remainder(xp: Any, left: Array, right: Array) -> Array:
     return jnp.where(differs, rest + right, rest)
 
 
+@jax.custom_jvp
+def _with_slope(value: Array, carrier: Array) -> Array:
+    return value
+
+
+@_with_slope.defjvp
+def _slope_of_carrier(values: tuple[Array, Array], slopes: tuple[Array, Array]) -> tuple[Array, Array]:
+    return values[0], jnp.broadcast_to(slopes[1], values[0].shape)
+
+
 def _named(name: str) -> Callable[..., Array]:
     return lambda xp, *args: getattr(xp, name)(*args)
 
@@ -194,13 +208,25 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "where": _where,
     "exp": _named("exp"),
     "log": _named("log"),
+    "log2": lambda xp, x: xp.log(x) * np.float32(1 / math.log(2)),
+    "log10": lambda xp, x: xp.log(x) * np.float32(1 / math.log(10)),
+    "log1p": _named("log1p"),
     "tanh": _named("tanh"),
     "sqrt": _named("sqrt"),
     "pow": _named("power"),
     "floor": _named("floor"),
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
+    "with_slope": lambda xp, value, carrier: _with_slope(lax.stop_gradient(value), carrier),
+    "kept": precise.kept,
+    "magnified": precise.magnified,
+    "narrowed": lambda xp, *args: precise.narrowed(*args),
+    # Only these read a "float64_" operation, whose value is three arrays.
+    **{f"limb{place}": lambda xp, limbs, place=place: limbs[place] for place in range(3)},
 }
+for _name in precise.FUNCTIONS:
+    OPERATIONS[f"rounded_{_name}"] = functools.partial(precise.rounded, _name, OPERATIONS[_name])
+    OPERATIONS[f"float64_{_name}"] = functools.partial(precise.in_float64, _name, OPERATIONS[_name])
 
 
 def evaluate(

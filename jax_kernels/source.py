@@ -7,7 +7,7 @@
     ["size", table, axis]                 the length of an axis
     ["from", n, x]                        x, with its operands numbered from n
     ["let", {name: x, ...}, y]            y, in which, as in each later x, a name stands for its x
-    ["shift", offset, x]                  x at q + offset
+    ["shift", offset, x]                  x at q + offset, which saturates at `MAX_POSITION`
     ["spans", length, x]                  x, which has `length` rows; under a shift the others are empty
 
 A table is the number of an operand, or:
@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 
 from jax_kernels import layouts
+from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 from jax_kernels.predicate import KV, SCORE, Array, B, Expr, H, Q, apply, constant
 from jax_kernels.scope import Scope, ceil_div
 
@@ -40,6 +41,7 @@ class _Place:
     arguments: Mapping[str, Expr]
     first_operand: int
     spans: list[Expr]  # the nearest shift collects these
+    shifts: int = 0
 
 
 class Reader:
@@ -73,7 +75,9 @@ class Reader:
                 return self._read(inner, replace(place, arguments=names), negated)
             case ["shift", offset, inner]:
                 q = apply("add", place.arguments["q"], self._read(offset, place))
-                shifted = _Place({**place.arguments, "q": q}, place.first_operand, [])
+                if (place.shifts + 1) * MAX_SHIFT + MAX_LENGTH > MAX_POSITION:
+                    q = apply("min", apply("max", q, -MAX_POSITION), MAX_POSITION)
+                shifted = _Place({**place.arguments, "q": q}, place.first_operand, [], place.shifts + 1)
                 body = self._read(inner, shifted, negated)
                 if not shifted.spans:
                     return body

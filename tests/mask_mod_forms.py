@@ -60,6 +60,9 @@ FORMS = {
     "constant": noop_mask,
     "new_ones": lambda b, h, q, kv: q.new_ones((), dtype=torch.bool) & (kv > torch.full_like(q, 7)),
     "own table": lambda b, h, q, kv: (q - kv).abs() < torch.tensor([2, 5, 9], device=q.device)[h],
+    "own tables for torch": lambda b, h, q, kv: (
+        (torch.tensor([0.5, 2.0]) * q + q.new_tensor([[1], [-3]])).sin().sum() > T.real[kv]
+    ),
     "chained index": lambda b, h, q, kv: T.ids[b][q] == T.ids[b, kv],
     "negative index": lambda b, h, q, kv: T.xy[T.ids[b, q]][-1] < T.xy[:, 0][kv - 40],
     "rank 5": lambda b, h, q, kv: T.rank5[b, h, q // 8, kv].any() & T.rank5[1, :, 0][h, q, kv % 2],

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import and_masks, create_mask, or_masks
 
 from jax_kernels import inspection, planner
@@ -17,6 +18,19 @@ SIZES = (BATCH, HEADS, LENGTH, LENGTH)
 
 def dense(mask_mod, sizes=SIZES):
     return create_mask(mask_mod, *sizes, device="cpu")
+
+
+def on_dense(score_mod):
+    """`score_mod` over [B, H, Lq, Lkv], mapped as FlexAttention maps it."""
+
+    def modify(scores):
+        mapped = score_mod
+        for axis in (4, 3, 2, 1):
+            mapped = torch.vmap(mapped, tuple(0 if place in (0, axis) else None for place in range(5)))
+        with TransformGetItemToIndex():
+            return mapped(scores, *map(torch.arange, scores.shape))
+
+    return modify
 
 
 def plan_of(mask, sizes, tile=512):

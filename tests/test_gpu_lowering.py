@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_kernels import matmul, ops
+from jax_kernels import matmul, ops, precise
 from jax_kernels.predicate import OPERATIONS
 from jax_kernels.target import Target
 from tests.gpu_compile import SHARED_BYTES, compile_for, lower, shared_bytes
@@ -36,8 +36,8 @@ def training_step(
     options = ops.Options(mask=json.dumps(mask), score_mod=json.dumps(score_mod), **options)
 
     def step(query, key, value, *extras):
-        out, lse = ops.forward(options, CUDA, query, key, value, *extras)
-        return ops.backward(options, CUDA, query, key, value, out, lse, out, lse, *extras)
+        out, lse, *state = ops.forward(options, CUDA, query, key, value, *extras)
+        return ops.backward(options, CUDA, query, key, value, out, *state, out, lse, *extras)
 
     query, key = ((2, count, length) for count, length in zip(heads, lengths, strict=True))
     shapes = (*query, width), (*key, width), (*key, v_width or width)
@@ -99,13 +99,20 @@ def test_every_operation_of_a_mask_or_a_score_mod():
         whole, score = [op, whole, ["add", "kv", 3]], [op, score, real]
     for op in ("shl", "shr", "xor"):
         whole = [op, whole, 3]
-    for op in ("neg", "abs", "exp", "log", "tanh", "sqrt", "floor"):
+    for op in ("neg", "abs", "exp", "log", "log2", "log10", "log1p", "tanh", "sqrt", "floor", "kept", "magnified"):
         score = ["add", [op, score], "score"]
+    score = ["with_slope", ["narrowed", score, 2.0**-7, 2.0**-126, 3e38], "score"]
+    rounded = "score"
+    for number, (op, function) in enumerate(precise.FUNCTIONS.items()):
+        reals = [real] * (function.__code__.co_argcount - 1)
+        limbs = [f"float64_{op}", *(limb for x in reals for limb in (x, 0.0, 0.0))]
+        rounded = ["add", rounded, ["add", [f"rounded_{op}", *reals], [f"limb{number % 3}", limbs]]]
     for op in ("eq", "ne", "lt", "gt", "ge"):
         truth = ["or", truth, [op, ["neg", ["abs", whole]], ["to_int", real]]]
     mask = ["where", ["ne", distance, 0], ["and", truth, ["not", CAUSAL]], ["eq", truth, True]]
     score_mod = ["where", CAUSAL, ["pow", ["div", score, real], "score"], -np.inf]
-    assert set(OPERATIONS) <= set(re.findall(r'"(\w+)"', json.dumps([mask, score_mod])))
+    assert set(OPERATIONS) <= set(re.findall(r'"(\w+)"', json.dumps([mask, score_mod, rounded])))
+    training_step(BF16, 16, True, score_mod=rounded, lengths=(16, 16))  # only lowered: Triton takes a minute over it
     assert_fit(training_step(BF16, 16, mask, score_mod=score_mod, lengths=(16, 16)))
 
 

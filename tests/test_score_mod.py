@@ -6,10 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 import torch_bsattn as bsa
-from tests.mask_mods import compilations
+from tests.mask_mods import compilations, on_dense
 from tests.reference import BACKENDS, check, dense_attention, inputs, positions
 from torch_bsattn import masks
 
@@ -19,19 +18,6 @@ SLOPES = torch.tensor([0.25, 0.02])
 PER_TOKEN = torch.randn(BATCH, LENGTH, generator=GENERATOR)
 BUCKETS = torch.randn(HEADS, 8, generator=GENERATOR)
 TIME = 2**50 + torch.randint(9, (BATCH, LENGTH), generator=GENERATOR).cumsum(1)
-
-
-def on_dense(score_mod):
-    """`score_mod` over [B, H, Lq, Lkv], mapped as FlexAttention maps it."""
-
-    def modify(scores):
-        mapped = score_mod
-        for axis in (4, 3, 2, 1):
-            mapped = torch.vmap(mapped, tuple(0 if place in (0, axis) else None for place in range(5)))
-        with TransformGetItemToIndex():
-            return mapped(scores, *map(torch.arange, scores.shape))
-
-    return modify
 
 
 def alibi(score, b, h, q, kv):
@@ -148,7 +134,6 @@ def test_a_captured_tensor_that_requires_a_gradient_is_an_error_unless_none_is_t
         (lambda s, b, h, q, kv: s + torch.ones(64, 64)[q, kv], ValueError, "both the query and the key"),
         (lambda s, b, h, q, kv: s + torch.ones(128)[q - kv], ValueError, "both the query and the key"),
         (lambda s, b, h, q, kv: torch.lgamma(s) + 1, ValueError, "needs lgamma"),
-        (lambda s, b, h, q, kv: s.detach(), ValueError, "needs detach"),
         (lambda s, b, h, q, kv: s + TIME[b, q] * TIME[b, kv], ValueError, r"int64.*\.int\(\)"),
         (lambda s, b, h, q, kv: s if q > kv else -s, TypeError, "score_mod.*control flow"),
         (lambda s, b, h, q, kv: s + SLOPES, ValueError, r"returns shape \[2\]"),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bsattn import _arguments, _checks, _dropout, _ops, _score_mod, _sharding, _transports, masks
+from torch_bsattn import _arguments, _autograd, _checks, _dropout, _ops, _score_mod, _sharding, masks
 from torch_bsattn._autograd import Attention
 from torch_bsattn._mask import Mask
 from torch_bsattn._mask_inputs import AnyMask, as_mask
@@ -70,7 +70,7 @@ def block_sparse_attention(
 
     mask = intersect(as_mask(attn_mask), masks.causal() if _arguments.flag("is_causal", is_causal) else None)
     mask_source, mask_operands = ("true", ()) if mask is None else (mask._source, mask._operands)
-    mod_source, mod_operands = _score_mod.lower(score_mod, query.device)
+    mod_source, mod_operands = _score_mod.lower(score_mod, query.device, _needs_gradient(query, key))
     operands = _snapshots(mask_operands + mod_operands, sizes, query.device)
     if dropout_p:
         operands.append(_dropout.draw_seed(query.device))
@@ -88,9 +88,9 @@ def block_sparse_attention(
     arguments: tuple[Any, ...] = (static, query, *_distinct(query, key, value), sinks, *operands)
     if torch.compiler.is_dynamo_compiling() and not _needs_gradient(query, key, value, sinks):
         # Dynamo would inline the forward itself, and miscount its *operands into passing it a ctx.
-        out, lse = Attention.forward(*arguments)
+        out, lse, _, _ = Attention.forward(*arguments)
     else:
-        out, lse = _transports.apply(Attention, query.device, *arguments)
+        out, lse, _, _ = _autograd.apply(Attention, query.device, *arguments)
     return (out, lse) if return_lse else out
 
 

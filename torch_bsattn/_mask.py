@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jax_kernels import inspection
-from jax_kernels.limits import MAX_DEPTH, MAX_LENGTH, MAX_SHIFT
+from jax_kernels.limits import MAX_DEPTH, MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 from torch_bsattn import _arguments, _plot, _transports
 from torch_bsattn._flex import lowering
 from torch_bsattn._operands import Operand, Sizes, as_offsets, prepare
@@ -22,15 +22,30 @@ class Mask:
     Its structure never changes. Its tensors are read at each forward, and the backward uses those values.
     """
 
+    _reach = (0, 0)  # how far back and ahead its int shifts move a query; an older pickle has none of its own
+
     # Plain strings and tuples, so that torch.compile can trace a mask's construction and a worker process
     # can build and pickle one without starting JAX.
-    def __init__(self, label: str, source: str, operands: tuple[Operand, ...] = (), depth: int = 0) -> None:
+    def __init__(
+        self,
+        label: str,
+        source: str,
+        operands: tuple[Operand, ...] = (),
+        depth: int = 0,
+        reach: tuple[int, int] = (0, 0),
+    ) -> None:
         if depth > MAX_DEPTH:
             raise ValueError(
                 f"this mask nests more than {MAX_DEPTH} operators; say the same with one `masks.from_blocks`, "
                 "`masks.documents` or `masks.from_mask_mod`, or combine the parts in halves."
             )
+        if max(reach) > MAX_POSITION + 1 - MAX_LENGTH:
+            raise ValueError(
+                f"this mask's nested shifts add up to {max(reach)} in one direction, and positions are int32; "
+                f"keep their sum within {MAX_POSITION + 1 - MAX_LENGTH}."
+            )
         self._depth = depth
+        self._reach = reach
         self._label = label
         self._source = source
         self._operands = operands
@@ -42,7 +57,7 @@ class Mask:
         return self._combine("or", "|", other)
 
     def __invert__(self) -> Mask:
-        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands, self._depth + 1)
+        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands, self._depth + 1, self._reach)
 
     def __bool__(self) -> bool:
         raise TypeError("a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`.")
@@ -56,6 +71,7 @@ class Mask:
         The offset is an int, or an integer tensor of shape [] or [B]; a new one never recompiles. The mask's
         query-side tensors then span absolute positions, and a query outside them attends to nothing.
         """
+        reach = self._reach
         if isinstance(q_offset, Tensor):
             offsets = _arguments.tensor("q_offset", q_offset, "integer", (0, 1), "[] or [batch]")
         else:
@@ -63,6 +79,7 @@ class Mask:
                 raise TypeError(f"q_offset is a {type(q_offset).__name__}; pass an int or an integer tensor.")
             if not -MAX_SHIFT <= q_offset <= MAX_SHIFT:
                 raise ValueError(f"q_offset is {q_offset}; pass one between -{MAX_SHIFT} and {MAX_SHIFT}.")
+            reach = (max(0, reach[0] - q_offset), max(0, reach[1] + q_offset))
             # Not 0-d: torch_xla would turn a scalar 0 or 1 into a constant of the graph.
             offsets = torch.full((1,), q_offset, dtype=torch.int32, device="cpu")
         axes, index = (("batch",), ', "b"') if offsets.dim() else ((), "")
@@ -73,6 +90,7 @@ class Mask:
             f'["shift", ["take", {len(operands)}{index}], {self._source}]',
             (*operands, Operand(offsets, "q_offset", axes, as_offsets)),
             self._depth + 1,
+            reach,
         )
 
     def to_dense(self, batch: int, heads: int, q_len: int, kv_len: int) -> Tensor:
@@ -121,6 +139,7 @@ class Mask:
             f'["{op}", {self._source}, ["from", {len(self._operands)}, {other._source}]]',
             self._operands + other._operands,
             max(self._depth, other._depth) + 1,
+            (max(self._reach[0], other._reach[0]), max(self._reach[1], other._reach[1])),
         )
 
     def _device(self) -> torch.device:
@@ -140,7 +159,7 @@ class Mask:
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)
-        return Mask(self._label, self._source, operands, self._depth)
+        return Mask(self._label, self._source, operands, self._depth, self._reach)
 
 
 def _sizes(*values: int) -> Sizes:

@@ -11,11 +11,13 @@ from torch_bsattn._flex import record
 from torch_bsattn._operands import Operand
 
 
-def lower(score_mod: Callable[..., Tensor] | None, device: torch.device) -> tuple[str, tuple[Operand, ...]]:
+def lower(
+    score_mod: Callable[..., Tensor] | None, device: torch.device, needs_gradient: bool
+) -> tuple[str, tuple[Operand, ...]]:
     """(its source, the tensors that it captures). It is called each time, so nothing it captures goes stale."""
     if score_mod is None:
         return '"score"', ()
-    source, operands = record.score_mod(score_mod, device)
+    source, operands = record.score_mod(score_mod, device, needs_gradient)
     for operand in operands:
         if operand.tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(

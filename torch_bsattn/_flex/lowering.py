@@ -42,7 +42,7 @@ def lower(
     layouts = tuple((tuple(operand.shape), operand.dtype) for operand in operands)
     tables: list[Tensor] = []
     with torch._C._DisableAutocast():  # it is off in the backward, which must get the forward's tables
-        lowering = _lowering(tuple(sources), layouts, sizes)
+        lowering = _lowering(tuple(sources), layouts, sizes, torch.get_default_dtype())
         for function in lowering.functions:
             offsets = [operands[number] for number in function.offsets]
             captured = operands[function.first_operand :]
@@ -103,7 +103,10 @@ class _Lowering:
         return lowered
 
 
-_lowering = functools.lru_cache(256)(_Lowering)
+@functools.lru_cache(256)
+def _lowering(sources: tuple[str, ...], layouts: tuple[Layout, ...], sizes: Sizes, default: torch.dtype) -> _Lowering:
+    """The default dtype is that of `q / 2`."""
+    return _Lowering(sources, layouts, sizes)
 
 
 def _written(result: Term, first_table: int) -> tuple[dict[str, Any], Any, list[Table]]:

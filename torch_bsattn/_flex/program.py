@@ -4,11 +4,13 @@
 
 A value is JSON's own, or {"ref": name}, {"tuple": [...]}, {"slice": [...]}, {"torch": "int32"}, {"device": 0} or
 {"ellipsis": 0}. A name is an argument ("score", "b", "h", "q", "kv"), a captured tensor ("t0") or a step ("v0").
+The step "stored" is what an in-place operation leaves, and "no_grad" marks a value made with gradients off.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +20,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
-
-from torch_bsattn._flex import integers
 
 POSITIONS = ("b", "h", "q", "kv")
 SHORT = 64  # elements; a longer tensor is never spelled out
@@ -42,12 +42,22 @@ class Ref:
 
 
 class Step(NamedTuple):
-    function: str  # "Tensor.add", "torch.where"; "attribute.T" reads an attribute; "stored" is `_stored`
+    function: str  # "Tensor.add", "torch.where"; "attribute.T" reads an attribute; also "stored" and "no_grad"
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def inputs(self) -> list[str]:
         return [leaf.name for leaf in leaves((self.args, tuple(self.kwargs.values()))) if isinstance(leaf, Ref)]
+
+    def filled(self, value_of: Callable[[str], Any], device: torch.device) -> Step:
+        """With values for its names."""
+
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                return value_of(leaf.name)
+            return device if isinstance(leaf, torch.device) else leaf
+
+        return Step(self.function, mapped(fill, self.args), {key: mapped(fill, x) for key, x in self.kwargs.items()})
 
 
 class Program:
@@ -78,11 +88,13 @@ class Program:
         pairs = zip(operands, self.ranks, strict=False)
         return {f"t{number}": x if rank else x.reshape(()) for number, (x, rank) in enumerate(pairs)}
 
-    def run(self, names: Sequence[str], given: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    def run(self, name: str, given: Mapping[str, Any], device: torch.device, mend: Any = None) -> Any:
+        """The value `name`. `mend(name, function, args, kwargs)` makes each call in place of `apply`."""
         values = dict(given)
-        for name in names:
-            values[name] = call(self.steps[name], values.__getitem__, device)
-        return values
+        for step in self.needed(name):
+            filled = self.steps[step].filled(values.__getitem__, device)
+            values[step] = mend(step, *filled) if mend else apply(*filled, device)
+        return values[name]
 
     def examples(self, layouts: Sequence[Layout]) -> dict[str, Any]:
         """Every value as a meta tensor, which has its shape and dtype. Positions are int64, as in `create_mask`."""
@@ -109,6 +121,23 @@ class Program:
         example = self.examples(layouts)[self.result.name]
         return (tuple(example.shape), example.dtype) if isinstance(example, Tensor) else ((len(example),), None)
 
+    def overlaps(self, layouts: Sequence[Layout]) -> tuple[str, ...]:
+        """For a result of several tensors, what each after the first shares with it: "same", "some" or "none"."""
+        examples = self.examples(layouts)
+        target, *others = (examples[ref.name] for ref in self.result)
+
+        def shares(other: Any) -> bool:
+            if not isinstance(other, Tensor) or other.untyped_storage()._cdata != target.untyped_storage()._cdata:
+                return False
+            return max(other.numel(), target.numel()) > SHORT or bool(_addresses(other) & _addresses(target))
+
+        return tuple("same" if x is target else "some" if any(map(shares, leaves(x))) else "none" for x in others)
+
+
+def _addresses(tensor: Tensor) -> set[int]:
+    places = itertools.product(*map(range, tensor.shape))
+    return {tensor.storage_offset() + sum(map(operator.mul, place, tensor.stride())) for place in places}
+
 
 parse = functools.lru_cache(256)(Program)
 
@@ -130,27 +159,42 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def call(step: Step, value_of: Callable[[str], Any], device: torch.device) -> Any:
-    def fill(leaf: Any) -> Any:
-        if isinstance(leaf, Ref):
-            return value_of(leaf.name)
-        return device if isinstance(leaf, torch.device) else leaf
+    return apply(*step.filled(value_of, device), device)
 
-    args, kwargs = mapped(fill, step.args), {key: mapped(fill, x) for key, x in step.kwargs.items()}
-    prefix, *path = step.function.split(".")
+
+def apply(function: str, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Any:
+    prefix, *path = function.split(".")
     if prefix == "attribute":
         return getattr(args[0], path[0])
-    if step.function == "Tensor.__getitem__":
+    if function == "Tensor.__getitem__":
         return _index(*args)
-    if step.function == "torch.tensor":
-        return torch.tensor(*args, **{**kwargs, "device": "cpu"}).to(device)
-    if step.function in ("Tensor.cpu", "Tensor.cuda"):  # everything is on the attention's device
+    if function == "torch.tensor":
+        return constant(*args, **{**kwargs, "device": device})
+    if function == "Tensor.new_tensor" and not isinstance(args[-1], Tensor):
+        return constant(args[1], kwargs.get("dtype") or args[0].dtype, device=device)
+    if function in ("Tensor.cpu", "Tensor.cuda", "no_grad"):  # everything is on the attention's device
         return args[0]
-    if step.function == "stored":
+    if function == "stored":
         return _stored(*args)
-    if (exact := integers.exact_result(step.function, args, kwargs, device)) is not None:
-        return exact
-    function: Any = functools.reduce(getattr, path, _NAMESPACES[prefix])
-    return function(*args, **kwargs)
+    found: Any = functools.reduce(getattr, path, _NAMESPACES[prefix])
+    return found(*args, **kwargs)
+
+
+def constant(data: Any, dtype: torch.dtype | None = None, *, device: torch.device) -> Tensor:
+    """`torch.tensor`, but with no copy from the host, which TorchTPU cannot make while it compiles our operator."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        on_host = torch.tensor(data, dtype=dtype, device="cpu")
+        numbers = on_host.flatten().tolist()
+    if device.type in ("cpu", "meta"):
+        return on_host.to(device)
+    parts = [torch.full((1,), number, dtype=on_host.dtype, device=device) for number in numbers or [0]]
+    return torch.cat(parts)[: len(numbers)].reshape(on_host.shape)
+
+
+def on_host(number: float, dtype: torch.dtype, cast_to: torch.dtype) -> Any:
+    """A number after torch's own cast."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return torch.tensor(number, dtype=dtype, device="cpu").to(cast_to).item()
 
 
 def _stored(result: Tensor, target: Tensor) -> Tensor:
@@ -184,6 +228,8 @@ def _index(table: Any, index: Any) -> Any:
     scalars = {}
     for axis, (place, size) in enumerate(zip(axes, table.shape, strict=True)):
         item = items[place]
+        if isinstance(item, (list, tuple)) and not any(isinstance(x, (Tensor, bool)) for x in leaves(item)):
+            item = constant(item, torch.int64, device=table.device)
         if isinstance(item, Tensor) and item.dtype != torch.bool and not item.is_floating_point():
             item = item.long()
             items[place] = torch.where(item < 0, item + size, item).clamp(0, size - 1)

@@ -12,27 +12,25 @@ import inspect
 import json
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.overrides import _get_current_function_mode_stack as _function_modes
+from torch.utils._device import DeviceContext
 
 from torch_bsattn import _arguments
-from torch_bsattn._flex import program
+from torch_bsattn._flex import dynamo, program, rules
+from torch_bsattn._flex.symbol import BINARY, GIVES_TENSORS, READS_VALUES, Symbol, symbols_in
 from torch_bsattn._operands import Operand
 
 _PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-_OTHER = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "matmul")
-_READS_VALUES = ("__bool__", "__int__", "__float__", "__index__", "__contains__", "item", "tolist", "numpy")
 _READS_LAYOUT = ("shape", "dtype", "ndim", "size", "dim", "numel", "is_floating_point", "__len__")
 _PRINTS = ("__repr__", "__format__")
-_WRITES = ("__setitem__", *[f"__i{name}__" for name in _BINARY])
-_GIVES_TENSORS = ("T", "mT", "data", "values", "indices")
-_ASKS_DEVICE = ("is_cpu", "is_cuda", "is_xla", "is_meta")
+_WRITES = ("__setitem__", *[f"__i{name}__" for name in BINARY])
 _DRAWS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson")
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -41,27 +39,82 @@ class Recording:
     def __init__(self, kind: str, device: torch.device) -> None:
         self.kind = kind
         self.device = device
-        self.steps: dict[str, str] = {}  # the text of each, and its name
+        self.steps: list[str] = []
         self.captured: list[Tensor] = []
         self.constants: list[Tensor] = []  # made by the function itself, from no captured tensor
+        self.applies_function = False  # a custom autograd one, to the score
+        self._names: dict[str, str] = {}  # of the steps, by their text
+        self._carry_gradient = {"score"} if kind == "score_mod" and torch.is_grad_enabled() else set()
+        self._nodes_at_check: int | None = None
 
     def add(self, function: str, args: Any, kwargs: Any) -> Symbol:
         name = function.split(".")[-1]
-        if name in _READS_VALUES:
+        if name in READS_VALUES:
             self.refuse_value()
         self.refuse_draw(name)
-        if name in _WRITES or kwargs.get("out") is not None or (name.endswith("_") and not name.endswith("__")):
-            raise TypeError(
-                f"the {self.kind} changes a tensor in place ({name}); make a new one instead, as in "
-                "`x = x.clamp(...)` or `x = torch.where(...)`."
-            )
-        if function == "torch.tensor" and args and isinstance(args[0], (Symbol, Tensor)):
-            function = "torch.as_tensor"
+        if kwargs.get("inplace") and isinstance(args[0], Symbol):
+            return self.store(args[0], self.add(function, args, {**kwargs, "inplace": False}))
+        if _writes(name, kwargs):
+            self.refuse_write(name)
+        first = args[0] if args and isinstance(args[0], (Symbol, Tensor)) else None
+        if function == "torch.tensor" and first is not None:
+            return self.add("torch.as_tensor", args, kwargs).detach().clone()
+
+        relatives: list[Any] = []
+        if first is not None and _may_alias(name, len(symbols_in(args[1:])) > 0):
+            relatives = first._relatives if isinstance(first, Symbol) else [first]
+        result = self._step(function, args, kwargs, relatives)
+        if any([x._name in self._carry_gradient for x in symbols_in([args, list(kwargs.values())])]):  # noqa: C419
+            if not torch.is_grad_enabled():
+                result._name = self._step("no_grad", [result], {}, [])._name
+            if name not in ("detach", "data"):
+                self._carry_gradient.add(result._name)
+        self.note_type_check(None)
+        return result
+
+    def _step(self, function: str, args: Any, kwargs: Any, relatives: list[Any]) -> Symbol:
+        """A repeated call is written once, unless `store` may have to tell its two results apart."""
         named = ", ".join([f'"{key}": {self.encode(value)}' for key, value in kwargs.items()])
         step = f'["{function}", {self.encode(list(args))}, ' + "{" + named + "}]"
-        if step not in self.steps:
-            self.steps[step] = f"v{len(self.steps)}"
-        return Symbol(self, self.steps[step])
+        if step not in self._names or self._names[step] in [x._name for x in symbols_in(relatives)]:
+            self._names[step] = f"v{len(self.steps)}"
+            self.steps.append(step)
+        symbol = Symbol(self, self._names[step])
+        relatives.append(symbol)
+        symbol._relatives = relatives
+        return symbol
+
+    def store(self, target: Symbol, result: Symbol) -> Symbol:
+        """In place: the dtype stays, and every name for this tensor sees the change, as `x.long()` may be."""
+        others: list[Any] = [x for x in target._relatives if x is not target and x is not result]
+        others = [x for x in others if not isinstance(x, Symbol) or x._name]
+        overlaps = _overlaps(self.text([target, *others]), self._layouts()) if others else ()
+        target._name = self.add("stored", [result, target], {})._name
+        for other, overlap in zip(others, overlaps):  # noqa: B905 - dynamo
+            if overlap != "none":
+                if not isinstance(other, Symbol):
+                    self.refuse_write("a captured one")
+                other._name = target._name if overlap == "same" else ""
+        return target
+
+    def note_type_check(self, symbol: Symbol | None) -> None:
+        """A Function checks its arguments' types, and then makes an autograd node. None is any other call."""
+        if torch.compiler.is_dynamo_compiling():
+            return
+        nodes = torch.autograd._get_sequence_nr()
+        if self._nodes_at_check is not None and self._nodes_at_check != nodes:
+            self.applies_function = True
+        if symbol is None or self.is_differentiated(symbol):
+            self._nodes_at_check = None if symbol is None else nodes
+
+    def is_differentiated(self, symbol: Symbol) -> bool:
+        return symbol._name in self._carry_gradient and torch.is_grad_enabled()
+
+    def refuse_write(self, what: str) -> NoReturn:
+        raise TypeError(
+            f"the {self.kind} changes a tensor in place ({what}); make a new one instead, as in "
+            "`x = x.clamp(...)` or `x = torch.where(...)`."
+        )
 
     def refuse_value(self) -> NoReturn:
         raise TypeError(
@@ -80,16 +133,22 @@ class Recording:
 
     def encode(self, value: Any) -> str:
         if isinstance(value, Symbol):
+            if not value._name:
+                self.refuse_write("and then reads a view of it, or what it is a view of")
             return _tagged("ref", f'"{value._name}"')
         if isinstance(value, Tensor):
             return self._encode_tensor(value)
+        if torch.compiler.is_dynamo_compiling() and isinstance(value, np.ndarray):  # as it makes a NumPy scalar
+            return self._encode_tensor(torch.as_tensor(value))
         if isinstance(value, (list, tuple)):
             items = "[" + ", ".join([self.encode(item) for item in value]) + "]"
             return items if isinstance(value, list) else _tagged("tuple", items)
         if isinstance(value, slice):
             ends = [None if end is None else operator.index(end) for end in (value.start, value.stop, value.step)]
             return _tagged("slice", self.encode(ends))
-        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        if isinstance(value, (bool, torch.SymBool)):
+            return "true" if value else "false"
+        if isinstance(value, (int, torch.SymInt)):
             return f"{operator.index(value)}"
         if isinstance(value, (float, torch.SymFloat)) and torch.compiler.is_compiling():
             value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
@@ -110,117 +169,16 @@ class Recording:
     def text(self, result: Any) -> str:
         encoded = self.encode(result)
         ranks = self.encode([tensor.dim() for tensor in self.captured])
-        return '{"ranks": ' + ranks + ', "steps": [' + ", ".join(list(self.steps)) + '], "result": ' + encoded + "}"
+        return '{"ranks": ' + ranks + ', "steps": [' + ", ".join(self.steps) + '], "result": ' + encoded + "}"
 
     def describe(self, value: Any) -> tuple[Any, ...]:
         """(shape, dtype) of a tensor; ((length,), None) of several."""
-        text = self.text(value)
-        layouts = [(tuple([operator.index(size) for size in x.shape]), x.dtype) for x in self.captured]
-        return _describe(text, tuple(layouts))
+        layout = _describe(self.text(value), self._layouts())
+        self.note_type_check(None)
+        return layout
 
-
-class Symbol:
-    """Stands for a tensor that depends on a position, on the score or on a captured tensor's values."""
-
-    __array_ufunc__ = None  # so that a NumPy scalar leaves the operation to us
-    requires_grad = False
-
-    def __init__(self, recording: Recording, name: str) -> None:
-        self._recording = recording
-        self._name = name
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        return _symbols([args, list(kwargs.values())])[0]._recording.add(_name_of(function), args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _GIVES_TENSORS:
-            return self._recording.add(f"attribute.{name}", [self], {})
-        if name in _ASKS_DEVICE:
-            return name == f"is_{self.device.type}"
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"a tensor has no attribute {name!r}")
-
-        def method(*args: Any, **kwargs: Any) -> Symbol:
-            if not (name.endswith("_") and hasattr(Tensor, name[:-1])):
-                return self._recording.add(f"Tensor.{name}", [self, *args], kwargs)
-            return self._store(self._recording.add(f"Tensor.{name[:-1]}", [self, *args], kwargs))
-
-        return method
-
-    def _store(self, result: Symbol) -> Symbol:
-        """In place: the dtype stays, and every name for this tensor sees the change."""
-        self._name = self._recording.add("stored", [result, self], {})._name
-        return self
-
-    @property
-    def device(self) -> torch.device:
-        return self._recording.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._recording.describe(self)[1]
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self._recording.describe(self)[0])
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def dim(self) -> int:
-        return self.ndim
-
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    def is_floating_point(self) -> bool:
-        return self.dtype.is_floating_point
-
-    def __len__(self) -> int:
-        if not self.ndim:
-            self._recording.refuse_value()
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Symbol]:
-        return iter([self[number] for number in range(self.__len__())])  # type: ignore[index]
-
-    def __hash__(self) -> int:
-        return id(self)
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[..., Symbol]:
-    def method(self: Symbol, *others: Any) -> Symbol:
-        return self._recording.add(f"operator.{name}", [*others, self] if reflected else [self, *others], {})
-
-    return method
-
-
-def _in_place(name: str) -> Callable[..., Symbol]:
-    def method(self: Symbol, other: Any) -> Symbol:
-        return self._store(self._recording.add(f"operator.{name}", [self, other], {}))
-
-    return method
-
-
-def _method(name: str) -> Callable[..., Symbol]:
-    def method(self: Symbol, *others: Any) -> Symbol:
-        return self._recording.add(f"Tensor.{name}", [self, *others], {})
-
-    return method
-
-
-for _name in _BINARY:
-    setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
-    setattr(Symbol, f"__r{_name}__", _operator(f"__{_name}__", reflected=True))
-    setattr(Symbol, f"__i{_name}__", _in_place(f"__{_name}__"))
-for _name in (*[f"__{name}__" for name in _OTHER], "__setitem__", *_READS_VALUES):
-    setattr(Symbol, _name, _method(_name))
+    def _layouts(self) -> tuple[program.Layout, ...]:
+        return tuple([(tuple([operator.index(size) for size in x.shape]), x.dtype) for x in self.captured])
 
 
 class _Indexing(TorchFunctionMode):
@@ -232,10 +190,14 @@ class _Indexing(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _symbols([args, list(kwargs.values())]):
+        if symbols_in([args, list(kwargs.values())]):
             return Symbol.__torch_function__(function, types, args, kwargs)
+        recording, name = self._recording, _short_name(function)
         if not torch.compiler.is_compiling():
-            self._recording.refuse_draw(function.__name__)
+            recording.refuse_draw(name)
+        if args and _writes(name, kwargs) and any([args[0] is x for x in recording.captured]):  # noqa: C419
+            recording.refuse_write(name)
+        recording.note_type_check(None)
         return function(*args, **kwargs)
 
 
@@ -256,7 +218,7 @@ class _Deferring(TorchFunctionMode):
             return result
         name = program.name_of(function)
         prefix, last = name.split(".")[0], name.split(".")[-1]
-        asks_layout = last in _READS_LAYOUT or (prefix == "attribute" and last not in _GIVES_TENSORS)
+        asks_layout = last in _READS_LAYOUT or (prefix == "attribute" and last not in GIVES_TENSORS)
         if (asks_layout or last in _PRINTS) and isinstance(args[0], Tensor):
             return function(*args, **kwargs)
         return recording.add(name, args, kwargs)
@@ -266,22 +228,28 @@ def mask_mod(fn: Callable[..., Any]) -> tuple[str, tuple[Operand, ...]]:
     """(source, captured tensors). The tensors are kept, and read at each forward."""
     check_function("mask_mod", fn)
     recording = Recording("mask_mod", torch.device("cpu"))
-    arguments = [Symbol(recording, name) for name in program.POSITIONS]
     if torch.compiler.is_compiling():  # the compiled graph itself redoes what is done to captured tensors
-        return _finish(recording, _call(fn, arguments))
+        return dynamo.with_side_effects(_record, fn, recording, program.POSITIONS)
     # A model may be built on the meta device, where the function's own constants would have no values.
-    is_meta = torch.get_default_device().type == "meta"
+    is_meta = any(isinstance(mode, DeviceContext) and mode.device.type == "meta" for mode in _function_modes())
     with recording.device if is_meta else contextlib.nullcontext(), _Deferring(recording):
-        result = fn(*arguments)
+        result = fn(*[Symbol(recording, name) for name in program.POSITIONS])
     check_result("mask_mod", *recording.describe(_checked(recording, result)))
     return _finish(recording, result)
 
 
-def score_mod(fn: Callable[..., Any], device: torch.device) -> tuple[str, tuple[Operand, ...]]:
+def score_mod(fn: Callable[..., Any], device: torch.device, needs_gradient: bool) -> tuple[str, tuple[Operand, ...]]:
     """(source, captured tensors), good for one call."""
     check_function("score_mod", fn)
     recording = Recording("score_mod", device)
-    return _finish(recording, _call(fn, [Symbol(recording, name) for name in ("score", *program.POSITIONS)]))
+    recorded = dynamo.with_side_effects(_record, fn, recording, ("score", *program.POSITIONS))
+    if recording.applies_function and needs_gradient:
+        raise TypeError(
+            "the score_mod applies a torch.autograd.Function to the score, and the kernels cannot run its backward; "
+            "write it with torch's operations, as in `s + (s.clamp(-1, 1) - s).detach()` for a gradient that "
+            "passes straight through."
+        )
+    return recorded
 
 
 def check_function(kind: str, fn: Any) -> None:
@@ -299,9 +267,11 @@ def check_function(kind: str, fn: Any) -> None:
         ) from None
 
 
-def _call(fn: Callable[..., Any], arguments: list[Symbol]) -> Any:
-    with _Indexing(arguments[0]._recording):
-        return fn(*arguments)
+def _record(fn: Callable[..., Any], recording: Recording, names: tuple[str, ...]) -> tuple[str, tuple[Operand, ...]]:
+    with _Indexing(recording):
+        result = fn(*[Symbol(recording, name) for name in names])
+    recording.note_type_check(None)
+    return _finish(recording, result)
 
 
 def check_result(kind: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> None:
@@ -331,19 +301,25 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dim() else tensor.reshape(1)).clone(memory_format=torch.contiguous_format)
 
 
-def _symbols(values: Any) -> list[Symbol]:
-    if isinstance(values, (list, tuple)):
-        return [symbol for value in values for symbol in _symbols(value)]
-    return [values] if isinstance(values, Symbol) else []
+def _writes(name: str, kwargs: Any) -> bool:
+    in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+    return in_place or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+
+
+@torch.compiler.assume_constant_result
+def _may_alias(name: str, takes_symbols: bool) -> bool:
+    """False where a call is known to give a new tensor."""
+    op = rules.operation(name)
+    return not (op in rules.ELEMENTWISE or op == "stored" or (op == "index" and takes_symbols))
+
+
+@torch.compiler.assume_constant_result
+def _short_name(function: Any) -> str:
+    return str(function.__name__)
 
 
 def _tagged(tag: str, text: str) -> str:
     return '{"' + tag + '": ' + text + "}"
-
-
-@torch.compiler.assume_constant_result
-def _name_of(function: Any) -> str:
-    return program.name_of(function)
 
 
 @torch.compiler.assume_constant_result
@@ -364,24 +340,15 @@ def _encode_constant(value: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _describe(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]:
-    return _layout_of_result(text, layouts)
+    return _ask(program.Program.layout_of_result, text, layouts, torch.get_default_dtype())
+
+
+@torch.compiler.assume_constant_result
+def _overlaps(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]:
+    return _ask(program.Program.overlaps, text, layouts, torch.get_default_dtype())
 
 
 @functools.lru_cache(256)
-def _layout_of_result(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]:
-    return program.parse(text).layout_of_result(layouts)
-
-
-def _teach_dynamo_inversion() -> None:
-    """torch 2.9's compiler knows `-x` for a Python object but not `~x`. Any other operand fares as before."""
-    builtin: Any = torch._dynamo.variables.BuiltinVariable
-
-    def call_invert(self: Any, tx: Any, operand: Any) -> Any:
-        is_symbol = type(getattr(operand, "value", None)) is Symbol
-        return operand.call_method(tx, "__invert__", [], {}) if is_symbol else None
-
-    if torch.__version__ < "2.15" and not hasattr(builtin, "call_invert"):
-        builtin.call_invert = call_invert
-
-
-_teach_dynamo_inversion()
+def _ask(question: Any, text: str, layouts: tuple[program.Layout, ...], default: torch.dtype) -> tuple[Any, ...]:
+    with torch._C.DisableTorchFunction():  # the recording's own mode would write these calls down too
+        return question(program.parse(text), layouts)

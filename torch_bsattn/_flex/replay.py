@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from jax_kernels import limits
 from jax_kernels.scope import ceil_div
-from torch_bsattn._flex import terms
+from torch_bsattn._flex import on_xla, terms
 from torch_bsattn._flex.program import POSITIONS, Program
 from torch_bsattn._flex.translate import WORD, Table
 from torch_bsattn._operands import Sizes
@@ -31,6 +32,16 @@ def _vmap_allowed() -> Iterator[None]:
             key = torch._C._parse_dispatch_key(f"FuncTorch{name}")
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))  # type: ignore[arg-type]
         yield
+
+
+def _float32_limbs(values: Tensor) -> Tensor:
+    limbs = []
+    for _ in range(3):
+        limbs.append(values.float())
+        # The `where` also keeps a compiler from dropping the two casts as a round trip.
+        is_finite = limbs[-1].abs() < torch.inf
+        values = torch.where(is_finite, values, 0) - torch.where(is_finite, limbs[-1], 0).to(values.dtype)
+    return torch.stack(limbs)
 
 
 class Replay:
@@ -58,17 +69,24 @@ class Replay:
         if table.form == "tokens":
             values = self._at(table.name, 0, self._sizes.q_len)
         else:
-            values = self._program.run(self._program.needed(table.name), self._captured, self._device)[table.name]
+            values = self._run(table.name, {})
             values = values if values.dim() else values.reshape(1)
-        if values.dtype == torch.int64:
-            return torch.stack([limb.to(torch.int32) for limb in terms.split(values)])
+        dtype = self._examples[table.name].dtype
+        if dtype == torch.int64:
+            return torch.stack([limb.to(torch.int32) for limb in terms.split(values.long())])
+        if dtype == torch.float64:
+            return _float32_limbs(values)
         if values.dtype == torch.bool:
             return values
         return values.to(torch.float32 if values.is_floating_point() else torch.int32)
 
+    def _run(self, name: str, positions: dict[str, Tensor]) -> Tensor:
+        mend = functools.partial(on_xla.apply, self._examples, self._device) if self._device.type == "xla" else None
+        return self._program.run(name, {**self._captured, **positions}, self._device, mend)
+
     def _at(self, name: str, first: int, last: int) -> Tensor:
         """For the queries `first:last`: [B or 1, H or 1, queries or 1, kv_len or 1, *the value's own axes]."""
-        reads, steps = self._program.reads[name], self._program.needed(name)
+        reads = self._program.reads[name]
         spans = ((0, self._sizes.batch), (0, self._sizes.heads), (first, last), (0, self._sizes.kv_len))
         b, h, q, kv = (
             torch.arange(*(span if position in reads else (0, 1)), device=self._device)
@@ -76,12 +94,11 @@ class Replay:
         )
         q = q[None]
         for offset in self._offsets if "q" in reads else ():
-            q = q + offset.reshape(-1, 1)
+            q = (q + offset.reshape(-1, 1)).clamp(-limits.MAX_POSITION, limits.MAX_POSITION)
         b, q = b.expand(max(len(b), len(q))), q.expand(max(len(b), len(q)), -1)
 
         def scalar(*positions: Tensor) -> Tensor:
-            given = {**self._captured, **dict(zip(POSITIONS, positions, strict=True))}
-            return self._program.run(steps, given, self._device)[name]
+            return self._run(name, dict(zip(POSITIONS, positions, strict=True)))
 
         mapped = scalar
         for axes in ((None, None, None, 0), (None, None, 0, None), (None, 0, None, None), (0, None, 0, None)):
@@ -103,8 +120,8 @@ class Replay:
         pairwise = (self._examples[step] for step in self._program.needed(name) if {"q", "kv"} <= reads[step])
         widest = max(example.numel() for example in pairwise if isinstance(example, Tensor))
         rows = max(1, _CHUNK.get(self._device.type, _LAZY_CHUNK) // (groups * kv_len * max(widest, 1)))
-        weights = torch.tensor([*(1 << bit for bit in range(WORD - 1)), -(1 << WORD - 1)], dtype=torch.int32)
-        weights = weights.to(self._device)
+        places = torch.arange(WORD, dtype=torch.int32, device=self._device)
+        weights = torch.bitwise_left_shift(torch.ones_like(places), places)
 
         def packed(first: int) -> Tensor:
             pairs = self._at(name, first, min(first + rows, q_len)).flatten(3).to(torch.int32)

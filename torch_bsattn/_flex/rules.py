@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -22,6 +22,13 @@ ALIASES = {
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
     **{"expit": "sigmoid", "concat": "cat", "concatenate": "cat", "getitem": "index", "fix": "trunc"},
 }
+
+
+def operation(function: str) -> str:
+    """A program's function as a key of the tables below."""
+    name = function.split(".")[-1]
+    name = name.strip("_") if name.startswith("__") else name
+    return function if function.startswith("ops.") else ALIASES.get(name, name)
 
 
 def _plain(op: str) -> Rule:
@@ -56,7 +63,7 @@ def _divide(input: Scalar, other: Scalar, *, rounding_mode: str | None = None) -
 
 def _fmod(input: Scalar, other: Scalar) -> Scalar:
     if input.dtype.is_floating_point:
-        return _signed_like(input, compute("mod", compute("abs", input), compute("abs", other)))
+        return _signed_like(input, compute("mod", _signed_like(input, input), compute("abs", other)))
     rest = compute("mod", input, other)  # not of `abs`, which wraps at the most negative integer
     return where(_floors_away_from_zero(input, other), compute("sub", rest, other), rest)
 
@@ -73,9 +80,36 @@ def _power(input: Scalar, exponent: Scalar) -> Scalar:
     raise Unsupported("an integer power")
 
 
-def _clamp(input: Scalar, min: Scalar | None = None, max: Scalar | None = None) -> Scalar:
-    input = input if min is None else compute("max", input, min)
-    return input if max is None else compute("min", input, max)
+def _has_slope(input: Any) -> bool:
+    return input.dtype.is_floating_point and "score" in input.reads
+
+
+def _abs(input: Scalar) -> Scalar:
+    """Its slope at 0 is 0."""
+    size = compute("abs", input)
+    return where(compute("eq", input, 0), terms.constant(0, input.dtype), size) if _has_slope(input) else size
+
+
+@functools.cache
+def _slope_at_bound(is_tensor: bool) -> float:
+    """Of `clamp`: 1 in torch 2.9, and in 2.15 0 for a number and a half for a tensor."""
+
+    def ask_torch() -> float:
+        zero = torch.zeros((), requires_grad=True)
+        return torch.autograd.grad(zero.clamp(min=zero.detach() if is_tensor else 0), zero)[0].item()
+
+    with ThreadPoolExecutor(1) as thread:  # in an operator, this one has autograd off
+        return thread.submit(ask_torch).result()
+
+
+def _clamp(input: Scalar, min: Scalar | None = None, max: Scalar | None = None, *, by_tensor: bool = False) -> Scalar:
+    for op, inside, outside, bound in (("max", "ge", "le", min), ("min", "le", "ge", max)):
+        if bound is not None:
+            clamped = compute(op, input, bound)  # which at a tie gives each half of the slope
+            slope = _slope_at_bound(by_tensor) if _has_slope(input) or _has_slope(bound) else 0.5
+            test, winner = (inside, input) if slope == 1 else (outside, bound)
+            input = clamped if slope == 0.5 else where(compute(test, input, bound), winner, clamped)
+    return input
 
 
 def _floor(input: Scalar) -> Scalar:
@@ -94,14 +128,8 @@ def _sigmoid(input: Scalar) -> Scalar:
     return compute("div", where(negative, small, terms.constant(1, input.dtype)), compute("add", small, 1))
 
 
-def _log1p(input: Scalar) -> Scalar:
-    """Near 0, where 1 + x rounds, the series."""
-    series = compute("mul", input, compute("sub", 1, compute("mul", input, 0.5)))
-    return where(compute("lt", compute("abs", input), 1e-3), series, compute("log", compute("add", input, 1)))
-
-
 def _softplus(input: Scalar) -> Scalar:
-    return where(compute("gt", input, 20), input, _log1p(compute("exp", compute("min", input, 21))))
+    return where(compute("gt", input, 20), input, compute("log1p", compute("exp", compute("min", input, 21))))
 
 
 def _leaky_relu(input: Scalar, negative_slope: Any = 0.01, *, inplace: bool = False) -> Scalar:
@@ -114,11 +142,12 @@ def _relu(input: Scalar, *, inplace: bool = False) -> Scalar:
 
 ELEMENTWISE: dict[str, Rule] = {
     **{op: _plain(op) for op in (*terms.COMPARISONS, "mul", "floordiv", "mod", "and", "or", "xor", "shl", "shr")},
-    **{op: _unary(op) for op in ("neg", "abs", "not", "exp", "log", "tanh", "sqrt")},
+    **{op: _unary(op) for op in ("neg", "not", "exp", "log", "log2", "log10", "log1p", "tanh", "sqrt")},
     **{f"logical_{op}": _plain(op) for op in ("and", "or", "xor")},
     "logical_not": _unary("not"),
     "add": _sum("add"),
     "sub": _sum("sub"),
+    "abs": _abs,
     "div": _divide,
     "fmod": _fmod,
     "pow": _power,
@@ -126,8 +155,8 @@ ELEMENTWISE: dict[str, Rule] = {
     "minimum": _plain("min"),
     "maximum": _plain("max"),
     "clamp": _clamp,
-    "clamp_min": lambda input, min: _clamp(input, min),
-    "clamp_max": lambda input, max: _clamp(input, None, max),
+    "clamp_min": lambda input, min, **by: _clamp(input, min, **by),
+    "clamp_max": lambda input, max, **by: _clamp(input, None, max, **by),
     "where": lambda condition, input, other: where(condition, input, other),
     "masked_fill": lambda input, mask, value: where(mask, value, input),
     "floor": _floor,
@@ -139,15 +168,30 @@ ELEMENTWISE: dict[str, Rule] = {
     "reciprocal": lambda input: compute("div", 1, input),
     "rsqrt": lambda input: compute("div", 1, compute("sqrt", input)),
     "exp2": lambda input: compute("pow", 2, input),
-    "log2": lambda input: compute("mul", compute("log", input), 1 / math.log(2)),
-    "log10": lambda input: compute("mul", compute("log", input), 1 / math.log(10)),
-    "log1p": _log1p,
     "sigmoid": _sigmoid,
     "softplus": _softplus,
     "silu": lambda input, *, inplace=False: compute("mul", input, _sigmoid(input)),
     "log_sigmoid": lambda input: compute("neg", _softplus(compute("neg", input))),
 }
 ELEMENTWISE["logsigmoid"] = ELEMENTWISE["log_sigmoid"]
+
+
+def _power_as_in_torch(input: Scalar, exponent: Scalar) -> Scalar:
+    if not input.dtype.is_floating_point or exponent.number in (1, 2, 3, 0.5):
+        return _power(input, exponent)
+    if exponent.number in (-1, -2, -0.5):
+        return compute("div", 1, _power(input, terms.constant(-exponent.number, input.dtype)))
+    return compute("pow", input, exponent)
+
+
+# torch's own order of roundings, for before an edge.
+AS_IN_TORCH: dict[str, Rule] = {
+    "pow": _power_as_in_torch,
+    "sigmoid": lambda input: compute("div", 1, compute("add", compute("exp", compute("neg", input)), 1)),
+    "number / tensor": lambda input, other: compute("mul", compute("div", 1, other), input),
+}
+STEPPED = {"floor", "ceil", "trunc", "sign", "floordiv", "mod", "fmod"}  # of the functions that give floats
+SUMS = {"add", "sub", "sum", "mean"}
 CONDITIONS = ("condition", "mask")  # parameters that stay bool; the others are cast to one dtype
 SETTINGS = ("rounding_mode", "inplace")  # and those that are no values
 
@@ -171,30 +215,3 @@ CASTS = {
     *("half", "bfloat16", "clone", "contiguous", "pos", "positive", "cpu", "cuda", "stored"),
 }
 FILLS = {"new_ones", "new_zeros", "new_full", "new_tensor", "ones_like", "zeros_like", "full_like"}
-
-
-def exact(result: Scalar, before: set[int]) -> Scalar:
-    """One torch call's result for a mask, which must not turn on a last bit in which a kernel differs from torch.
-
-    Looks at what `result` adds to the terms whose ids are in `before`.
-    """
-    roundings = _roundings(result, before)
-    if roundings > 1:
-        raise Unsupported("several roundings in one operation")
-    # The same value, in a form that keeps a compiler from fusing or regrouping its rounding with the next.
-    return compute("max", result, compute("floor", result)) if roundings else result
-
-
-def _roundings(term: Scalar, before: set[int]) -> int:
-    if id(term) in before:
-        return 0
-    before.add(id(term))
-    if isinstance(term, terms.Wide):
-        return sum(_roundings(limb, before) for limb in term.limbs)
-    rounds = term.dtype.is_floating_point and term.op in ("add", "sub", "mul")
-    if term.dtype.is_floating_point and term.op not in ("leaf", "take"):
-        halves = term.op == "div" and term.args[1].number and abs(math.frexp(term.args[1].number)[0]) == 0.5
-        plain = term.op in ("neg", "abs", "min", "max", "where", "floor", "to_float")
-        if term.dtype != torch.float32 or not (rounds or plain or halves):
-            raise Unsupported(f"{term.op} in {term.dtype}")
-    return rounds + sum(_roundings(arg, before) for arg in term.args)

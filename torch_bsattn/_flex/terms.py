@@ -15,11 +15,15 @@ from typing import Any
 
 import torch
 
+from jax_kernels import precise
+
 LIMB_BITS = 22
 LIMB = 1 << LIMB_BITS
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 _INT32 = torch.iinfo(torch.int32)
+_TOP = 2**63 // LIMB**2  # the third limb of the least number that wraps
+_DIGIT_BITS = LIMB_BITS // 2
 _MAX_DEPTH = 150  # the kernels walk an expression recursively
 _SATURATED = 1 << 28  # `saturated` is exact up to here
 
@@ -40,6 +44,7 @@ class Term:
     value: Any = None  # a take's table
     reads: frozenset[str] = frozenset()
     depth: int = 0
+    rest: tuple[Term, ...] = ()  # of a float64: two float32 limbs that, added to this one's value, make it exact
 
     @property
     def number(self) -> Any:
@@ -87,11 +92,28 @@ def node(op: str, args: Sequence[Term], dtype: torch.dtype, low: int = 0, high: 
     return Term(op, tuple(args), dtype, low, high, value, frozenset().union(*(a.reads for a in args)), depth)
 
 
+def walk(term: Term) -> list[Term]:
+    """Each term that it is made of, after that term's own arguments."""
+    found, stack = {term}, [term]
+    while stack:
+        fresh = set(stack.pop().args) - found
+        found |= fresh
+        stack += fresh
+    return sorted(found, key=lambda part: part.depth)
+
+
+def lower_limbs(x: Term) -> tuple[Any, ...]:
+    return x.rest or (constant(0, torch.float32),) * 2
+
+
 def argument(name: str, dtype: torch.dtype, low: int = 0, high: int = 0) -> Term:
     return Term("leaf", (), dtype, low, high, name, frozenset([name]))
 
 
 def constant(value: Any, dtype: torch.dtype) -> Scalar:
+    if dtype == torch.float64:
+        rest: Any = tuple(constant(limb, torch.float32) for limb in precise.limbs_of(float(value))[1:])
+        return Term("leaf", (), dtype, value=float(value), rest=rest)
     if not is_integer(dtype):
         return Term("leaf", (), dtype, value=bool(value) if dtype == torch.bool else float(value))
     value = int(value)
@@ -103,7 +125,10 @@ def constant(value: Any, dtype: torch.dtype) -> Scalar:
 
 
 def take(table: Any, indices: Sequence[Term], dtype: torch.dtype) -> Scalar:
-    """An element of a table. An int64 table has its limbs on one more axis, the first."""
+    """An element of a table. One of 64 bits has its limbs on one more axis, the first."""
+    if dtype == torch.float64:
+        first, *rest = (node("take", (_int(n), *indices), torch.float32, value=table) for n in range(3))
+        return replace(first, dtype=dtype, rest=tuple(rest))
     if dtype == torch.int64:
         limbs = [node("take", (_int(n), *indices), dtype, -LIMB // 2, LIMB // 2, table) for n in range(3)]
         return Wide(tuple(limbs), -(2**63), 2**63 - 1, canonical=True)
@@ -114,6 +139,7 @@ def take(table: Any, indices: Sequence[Term], dtype: torch.dtype) -> Scalar:
 
 
 def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
+    """`floats.cast` also takes a float to an integer, and rounds to 16 bits."""
     if x.dtype == dtype:
         return x
     if x.number is not None and x.dtype == torch.bool:
@@ -122,18 +148,16 @@ def cast(x: Scalar, dtype: torch.dtype) -> Scalar:
         return compute("ne", x, 0)
     if isinstance(x, Wide):
         if dtype.is_floating_point:
-            low, middle, high = (cast(limb, dtype) for limb in x.limbs)
+            low, middle, high = (cast(limb, dtype) for limb in wrapped(x).limbs)
             return compute("add", compute("mul", compute("add", compute("mul", high, LIMB), middle), LIMB), low)
         low, middle = (cast(limb, torch.int32) for limb in x.limbs[:2])
         return cast(compute("add", low, compute("mul", middle, LIMB)), dtype)
     if dtype.is_floating_point:
         if x.dtype.is_floating_point:
-            return replace(x, dtype=dtype)
+            return replace(x, dtype=dtype, rest=())
         return node("to_float", [x], dtype) if x.number is None else constant(x.number, dtype)
     if x.dtype == torch.bool:
         return node("to_int", [x], dtype, 0, 1)
-    if x.dtype.is_floating_point:
-        x = node("to_int", [x], torch.int32, _INT32.min, _INT32.max)
     if not torch.iinfo(dtype).min <= x.low <= x.high <= torch.iinfo(dtype).max:
         raise Unsupported(f"a cast to {dtype}")
     return replace(x, dtype=dtype)
@@ -156,23 +180,25 @@ def compute(op: str, *operands: Any) -> Any:
         except Unsupported:
             if dtype != torch.int64:
                 raise
-    return _wide(op, *args)
+    return _wide(op, *(args if op in ("add", "sub", "neg", "mul") else map(wrapped, args)))
 
 
 def where(condition: Any, left: Scalar, right: Scalar) -> Scalar:
     low, high = min(left.low, right.low), max(left.high, right.high)
     if isinstance(left, Term) and isinstance(right, Term):
         same = left.number is not None and left.number == right.number
-        return left if same else node("where", (condition, left, right), left.dtype, low, high)
+        pairs = zip(lower_limbs(left), lower_limbs(right), strict=True) if left.rest or right.rest else ()
+        rest: Any = tuple(where(condition, *pair) for pair in pairs)
+        return left if same else replace(node("where", (condition, left, right), left.dtype, low, high), rest=rest)
     left, right = _widened(left), _widened(right)
     limbs: Any = tuple(where(condition, *pair) for pair in zip(left.limbs, right.limbs, strict=True))
     return Wide(limbs, low, high, left.canonical and right.canonical)
 
 
 def fold(op: str, items: Sequence[Scalar]) -> Scalar:
-    """Reduces as a balanced tree."""
-    half = len(items) // 2
-    return compute(op, fold(op, items[:half]), fold(op, items[half:])) if half else items[0]
+    """Reduces as a balanced tree, which takes three items in their order."""
+    half = (len(items) + 1) // 2
+    return compute(op, fold(op, items[:half]), fold(op, items[half:])) if len(items) > 1 else items[0]
 
 
 def select(index: Term, choices: Sequence[Scalar], first: int = 0) -> Scalar:
@@ -182,6 +208,18 @@ def select(index: Term, choices: Sequence[Scalar], first: int = 0) -> Scalar:
         return choices[0]
     lower, upper = select(index, choices[:half], first), select(index, choices[half:], first + half)
     return where(compute("lt", index, first + half), lower, upper)
+
+
+def wrapped(x: Any) -> Any:
+    """Modulo 2**64, as torch has it. Sums and products leave this to whatever reads their size."""
+    if not isinstance(x, Wide) or -(2**63) <= x.low <= x.high < 2**63:
+        return x
+    low, middle, high = x.limbs
+    carry = compute("shr", compute("add", middle, compute("shr", low, LIMB_BITS)), LIMB_BITS)
+    turns = compute("shr", compute("add", compute("add", high, carry), _TOP), _TOP.bit_length())
+    reach = _TOP + max(-carry.low, carry.high)
+    high = node("sub", (high, node("mul", (turns, _int(2 * _TOP)), torch.int64)), torch.int64, -reach, reach)
+    return Wide((low, middle, high), -(2**63), 2**63 - 1)
 
 
 def saturated(x: Scalar) -> Term:
@@ -249,6 +287,11 @@ def _narrow(op: str, *args: Term) -> Term:
         if x.dtype != torch.int32:  # which wraps in the kernels as it does in torch
             raise Unsupported(f"{str(x.dtype).removeprefix('torch.')} arithmetic that may overflow")
         low, high = _INT32.min, _INT32.max
+        # XLA in jax 0.7 takes `abs(x)` and `x * x` never to be negative, which they are once they wrap.
+        if op == "abs":
+            return _narrow("max", x, _narrow("neg", x))
+        if op == "mul" and x.number is None and y.number is None:
+            return _narrow("neg", node("mul", (_narrow("neg", x), y), x.dtype, low, high))
     if low == high and all(arg.number is not None for arg in args):
         return Term("leaf", (), x.dtype, low, low, low)
     return node(op, args, x.dtype, low, high)
@@ -267,6 +310,37 @@ def _widened(x: Scalar) -> Wide:
         return Wide((x, _int(0), _int(0)), x.low, x.high, canonical=max(-x.low, x.high) < LIMB // 2)
     limbs = _narrow("and", x, _int(LIMB - 1)), _narrow("shr", x, _int(LIMB_BITS)), _int(0)
     return Wide(limbs, x.low, x.high)
+
+
+def _is_pairwise(*args: Wide) -> bool:
+    """What belongs to one token is cheaper left to torch."""
+    reads = frozenset().union(*(limb.reads for arg in args for limb in arg.limbs))
+    return "score" in reads or {"q", "kv"} <= reads
+
+
+def _carried(x: Wide) -> list[Term]:
+    """Its limbs in two's complement: only the last has a sign."""
+    limbs = list(x.limbs)
+    for place in (0, 1):
+        limbs[place + 1] = _narrow("add", limbs[place + 1], _narrow("shr", limbs[place], _int(LIMB_BITS)))
+        limbs[place] = _narrow("and", limbs[place], _int(LIMB - 1))
+    return limbs
+
+
+def _divided(x: Wide, divisor: Term) -> tuple[Scalar, Scalar]:
+    """(quotient, remainder), by long division in half limbs."""
+    if divisor.low < 1:
+        raise Unsupported("int64 arithmetic that may pass 32 bits")
+    *lower, top = _carried(x)
+    limbs, rest, base = [_narrow("floordiv", top, divisor)], _narrow("mod", top, divisor), _int(1 << _DIGIT_BITS)
+    for limb in reversed(lower):
+        quotient = _int(0)
+        for digit in (_narrow("shr", limb, _int(_DIGIT_BITS)), _narrow("and", limb, _int(base.value - 1))):
+            part = _narrow("add", _narrow("mul", rest, base), digit)
+            found = replace(_narrow("floordiv", part, divisor), low=0, high=base.value - 1)
+            quotient, rest = _narrow("add", _narrow("mul", quotient, base), found), _narrow("mod", part, divisor)
+        limbs.append(quotient)
+    return Wide(tuple(reversed(limbs)), *_bounds("floordiv", x, divisor)), rest
 
 
 def _wide(op: str, *args: Scalar) -> Scalar:
@@ -296,6 +370,16 @@ def _wide(op: str, *args: Scalar) -> Scalar:
             for place, limb in enumerate(x.limbs)
         ]
         return _narrow("mod", functools.reduce(functools.partial(_narrow, "add"), parts), modulus)
+    elif op in ("and", "or", "xor", "not") and _is_pairwise(x, y):
+        limbs = [_narrow(op, *group) for group in zip(*(_carried(_widened(arg)) for arg in args), strict=True)]
+        result = Wide((*(_narrow("and", limb, _int(LIMB - 1)) for limb in limbs[:2]), limbs[2]), 0, 0)
+    elif op == "shr" and args[1].number in range(1, 64) and _is_pairwise(x):
+        step = min(args[1].number, _DIGIT_BITS)
+        return compute("shr", _divided(x, _int(1 << step))[0], args[1].number - step)
+    elif op == "shr" and args[1].number == 0:
+        return x
+    elif op in ("floordiv", "mod") and isinstance(args[1], Term) and _is_pairwise(x, y):
+        return _divided(x, args[1])[op == "mod"]
     else:
         raise Unsupported("int64 arithmetic that may pass 32 bits")
     low, high = _bounds(op, *args)
