@@ -1,4 +1,4 @@
-# Every target sets up the environment that it needs. PYTEST_ARGS and DEMO_ARGS are passed on.
+# Every target sets up the environment that it needs. PYTEST_ARGS, SPMD_ARGS and DEMO_ARGS are passed on.
 VENV ?= .venv
 VENV_LATEST ?= .venv-latest
 WORKERS ?= 2
@@ -26,7 +26,7 @@ test -x $(1)/bin/python || $(2) -m venv $(1)
 test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
 extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
 	$(call install,$(1),--editable ".[$$extras]" $(5))
-TPU_SKIP_MDS_QUERY=1 $(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
+TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
 touch $@
 endef
 
@@ -42,9 +42,10 @@ test: setup
 test-latest: setup-latest
 	$(VENV_LATEST)/bin/python -m pytest -n $(WORKERS) $(PYTEST_ARGS)
 
-# On a TPU host. One process, because only one can hold the chip.
+# On a TPU host. One process at a time, because only one can hold the chips, and SPMD needs its own.
 test-tpu: setup
-	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS); suite=$$?; \
+	BSATTN_TEST_TPU=spmd $(VENV)/bin/python -m pytest tests/spmd_cases.py $(SPMD_ARGS) && exit $$suite
 
 lint: setup
 	$(VENV)/bin/ruff check

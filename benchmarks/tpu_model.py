@@ -25,11 +25,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.export
 import numpy as np
 
 from benchmarks import tpu_cycles, tpu_hlo
 from benchmarks.tpu_cycles import CHIPS, CompileError, Program, Region
 from benchmarks.tpu_trace import Branch, Launch, trace
+from torch_bsattn._transports import isolation
 
 
 @dataclass
@@ -169,6 +171,13 @@ def estimate(target: str, chip: str, /, **kwargs: Any) -> Estimate:
     return result
 
 
+def as_measured(fn: Any, args: Any, options: Mapping[str, Any] | None = None, platform: str | None = None) -> Any:
+    """`fn`, jitted by way of an export. Lowered directly, jax 0.7.1 writes Mosaic IR that its libtpu cannot read."""
+    with isolation.default_options():
+        exported = jax.export.export(jax.jit(fn), platforms=[platform] if platform else None)(*args)
+    return jax.jit(exported.call, compiler_options=options)
+
+
 def measure(fn: Any, args: Any, options: Mapping[str, Any] | None = None, repeats: int = 10) -> float:
     """Seconds for one `fn(*args)` on JAX's default device, with seeded noise for what is only a shape."""
 
@@ -177,7 +186,8 @@ def measure(fn: Any, args: Any, options: Mapping[str, Any] | None = None, repeat
             return (jax.random.normal(jax.random.key(0), x.shape) / 4).astype(x.dtype)
         return jax.device_put(x)
 
-    run = functools.partial(jax.jit(fn, compiler_options=options), *jax.tree.map(fill, args))
+    arrays = jax.tree.map(fill, args)
+    run = functools.partial(as_measured(fn, arrays, options), *arrays)
     jax.block_until_ready(run())
     rounds = []
     for _ in range(3):

@@ -67,18 +67,24 @@ class Trainer:
         return loss.detach()
 
 
-def has_tpu() -> bool:
+def tpu_device() -> str | None:
+    """torch's name for this host's TPU: "tpu" under TorchTPU, "xla" under torch_xla, or None if there is none."""
+    if getattr(torch.accelerator.current_accelerator(), "type", None) == "tpu":
+        return "tpu"
     if importlib.util.find_spec("torch_xla") is None:
-        return False
+        return None
     import torch_xla.runtime
 
-    return torch_xla.runtime.device_type() == "TPU"
+    return "xla" if torch_xla.runtime.device_type() == "TPU" else None
 
 
 def open_device(name: str, mesh_shape: Sequence[int] | None) -> tuple[torch.device, Any]:
     """(the device, torch_xla's mesh or None)."""
-    if name == "cpu" or (name == "auto" and mesh_shape is None and not has_tpu()):
-        return torch.device("cpu"), None
+    name = (tpu_device() or "cpu") if name == "auto" else name
+    if name == "tpu" and tpu_device() != "tpu":
+        raise ValueError("--device tpu needs TorchTPU and a chip; install the torch-tpu extra on a TPU host.")
+    if name != "xla":
+        return torch.device(name), None
     if importlib.util.find_spec("torch_xla") is None:
         raise ValueError("--device xla, --mesh and --check-tpu need torch_xla; install the xla extra.")
     import torch_xla
@@ -162,7 +168,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     files = "files, or folders of them; each is a document (default: Python's standard library)"
     option("--text", None, files, type=Path, nargs="+", metavar="PATH")
     option("--encoding", None, "of the files (default: guessed for each)", type=corpus.encoding_flag)
-    option("--device", "auto", "auto takes a TPU if there is one", choices=("auto", "cpu", "xla"))
+    option("--device", "auto", "auto takes a TPU if there is one", choices=("auto", "cpu", "xla", "tpu"))
     option("--mesh", None, "shard over devices, as in batch=2,heads=1,sequence=2", type=_mesh_shape)
     chips = ("v4", "v5e", "v5p", "v6e")
     option("--check-tpu", None, "only compile a step for this chip, which need not be here", choices=chips)
@@ -178,8 +184,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
     args = parser.parse_args(argv)
     if args.mesh or args.check_tpu:
-        if args.device == "cpu":
-            parser.error("--mesh and --check-tpu run on torch_xla; leave out --device cpu")
+        if args.device not in ("auto", "xla"):
+            parser.error(f"--mesh and --check-tpu run on torch_xla; leave out --device {args.device}")
         args.device = "xla"
     for name, axis, shards in zip(("batch", "heads", "length"), MESH_AXES, args.mesh or (), strict=False):
         if getattr(args, name) % shards:
@@ -196,7 +202,7 @@ def build(args: argparse.Namespace) -> tuple[Trainer, Trainer]:
     torch.manual_seed(args.seed % 2**64)
     model = LanguageModel(args.layers, args.heads, args.length, args.window, **sharding)
     twin = Trainer(DenseTwin(model), torch.device("cpu"), args.lr)
-    for_tpu = device.type == "xla" and (args.check_tpu is not None or has_tpu())
+    for_tpu = args.check_tpu is not None or (device.type != "cpu" and device.type == tpu_device())
     return Trainer(model, device, args.lr, mesh, bfloat16=for_tpu), twin
 
 

@@ -1,20 +1,26 @@
-"""The environment, markers and fixtures of every test. `make test-tpu` sets BSATTN_TEST_TPU=1."""
+"""The environment, markers and fixtures of every test.
+
+`make test-tpu` sets BSATTN_TEST_TPU: to 1 for the suite on one chip, and then to "spmd" for spmd_cases.py on four.
+"""
 
 import gc
 import importlib.util
 import os
 
-ON_TPU = os.environ.get("BSATTN_TEST_TPU") == "1"
+from tests.isolated import OFF_THE_CHIP, SOME_HOST
+
+ON_TPU = os.environ.get("BSATTN_TEST_TPU") in ("1", "spmd")
 
 # All of this is read when jax, torch_xla or libtpu loads.
 if ON_TPU:
     os.environ["PJRT_DEVICE"] = "TPU"
 else:
-    os.environ["PJRT_DEVICE"] = "CPU"
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # else libtpu asks a cloud metadata server what host this is
+    os.environ.update({**SOME_HOST, **os.environ, **OFF_THE_CHIP})
 os.environ["JAX_PLATFORMS"] = "cpu"  # for the tests' own use of JAX; the library does not need it
 if not ON_TPU:  # the tests' programs are tiny, so optimising their machine code takes longer than running it
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    older_emitters = " --xla_cpu_use_fusion_emitters=false" if importlib.util.find_spec("torch_xla") else ""
+    os.environ.setdefault("XLA_FLAGS", flags + older_emitters)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -33,11 +39,25 @@ INSTALLED = {
     "torchax": importlib.util.find_spec("torchax") is not None,
 }
 
-if INSTALLED["torch_tpu"] and not ON_TPU:
-    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # at the first backward it loads libtpu, in every worker
+
+def _use_four_chips():
+    chips = torch_xla._internal.tpu.num_available_chips()
+    if chips < 4:
+        print(f"The SPMD cases need four chips, and this host has {chips}; they are skipped.")
+        return False
+    if chips > 4 or torch_xla._internal.tpu.num_tpu_workers() > 1:
+        os.environ.update(TPU_VISIBLE_CHIPS="0,1,2,3", TPU_CHIPS_PER_PROCESS_BOUNDS="2,2,1", TPU_PROCESS_BOUNDS="1,1,1")
+    torch_xla.runtime.use_spmd()
+    return True
+
 
 if INSTALLED["xla"]:
-    import torch_xla
+    import torch_xla.backends
+
+    if ON_TPU:  # else torch_xla multiplies float32 in bfloat16, in every model that a test compares with
+        torch_xla.backends.set_mat_mul_precision("highest")
+    if os.environ.get("BSATTN_TEST_TPU") == "spmd":
+        INSTALLED["xla"] = _use_four_chips()
 
     # Autograd sizes its device queues at the first backward, so a CPU backward before this line would
     # break every later one on xla. torch.utils.checkpoint looks for the module torch.xla.

@@ -1,4 +1,4 @@
-"""Attention under SPMD on 4 devices. SPMD is process-wide, so test_spmd.py runs this file in its own."""
+"""Attention under SPMD on 4 devices. SPMD is process-wide, so this file runs in a process of its own."""
 
 import copy
 import pickle
@@ -19,6 +19,8 @@ from tests import hf_models, xla_activity
 from tests.isolated import ROOT
 from tests.reference import check, inputs, positions, with_gradients
 from torch_bsattn import _dropout, masks
+
+pytestmark = pytest.mark.xla
 
 RING = xs.Mesh([0, 1, 3, 2], (2, 2), ("x", "y"))  # the order of a real 2x2 slice, which is not JAX's
 LINE = xs.Mesh([0, 1, 2, 3], (4,), ("data",))

@@ -7,6 +7,7 @@ import torch_bsattn as bsa
 from jax_kernels.target import CHIPS, Target
 from tests import toy_kernels, xla_activity
 from tests.isolated import run_python
+from tests.reference import check, inputs, positions
 from torch_bsattn import _transports, masks
 
 torch_xla = pytest.importorskip("torch_xla")
@@ -44,6 +45,27 @@ def test_a_training_step_is_one_execution_with_no_recompile_read_back_or_fallbac
             step(index)
     assert activity == {"executions": 3}
     assert not torch.equal(projection.weight.cpu(), before)
+
+
+def test_in_eager_mode_a_computation_with_several_results_runs_once():
+    x = torch.arange(8.0).to("xla")
+    torch_xla.sync(wait=True)
+    with torch_xla.experimental.eager_mode_context(True), xla_activity.recorded() as activity:
+        results = _transports.call(powers, None, [x])
+        assert torch_xla.experimental.is_eager_mode()
+        assert not any(torch_xla._XLAC._check_tensor_need_materialization(list(results)))
+    assert activity["executions"] == 1
+    assert [result[3].item() for result in results] == [9, 27, 81]
+
+
+def powers(static, target, x):
+    return x**2, x**3, x**4
+
+
+def test_in_eager_mode_attention_gives_the_same_results():
+    tensors, (q, kv) = inputs(q_len=64), positions(64)
+    with torch_xla.experimental.eager_mode_context(True):
+        check(tensors, masks.causal(), kv <= q, device="xla")
 
 
 def tpu_graph_hash(device="xla"):

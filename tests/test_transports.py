@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import re
+import sys
 from importlib import metadata
 
 import jax
@@ -112,6 +113,7 @@ def test_the_users_jax_options_change_nothing_and_are_left_alone(device):
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
         jax.debug_nans(True),
+        jax.disable_jit(),
         jax.transfer_guard("disallow"),
         jax.set_mesh(mesh),
     ):
@@ -146,7 +148,62 @@ def test_a_function_is_traced_once_for_each_target_and_shape(device):
     _transports.call(record, None, [torch.ones(1).to(device)])
     native = _transports.target_for(torch.ones(1).to(device)).chip.name
     assert traced == [(native, (1,)), (native, (2,)), ("v6e", (1,))]
-    assert dlpack._compile.cache_info().maxsize == signature.CACHE_SIZE
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_any_number_of_shapes_stays_well_under_the_limit_on_memory_maps():
+    run_python(
+        """
+        import torch, torch_bsattn as bsa
+        from torch_bsattn._transports import call, dlpack, isolation
+
+        def maps():
+            return len(open("/proc/self/maps").readlines())
+
+        def train(length):
+            x = torch.randn(1, 2, length, 16, requires_grad=True)
+            mask = bsa.masks.documents(torch.arange(length) // 99)
+            bsa.block_sparse_attention(x, x, x, mask, is_causal=True).sum().backward()
+
+        train(600)
+        before = maps()
+        train(601)
+        for_each_executable = (maps() - before) / 2
+        for number in range(dlpack.MOST_EXECUTABLES + 10):
+            call(lambda static, target, x: (x,), number, [torch.ones(1)])
+        assert maps() < before + 4 * dlpack.MOST_EXECUTABLES - for_each_executable  # attention's have been let go
+        alive = len(isolation.cpu_device().client.live_executables())
+        assert alive >= 64 and before + alive * for_each_executable < 65_530 / 2
+        """,
+        XLA_FLAGS=None,
+    )
+
+
+def test_a_forked_worker_gets_its_result_or_is_told_to_spawn():
+    run_python(
+        """
+        import multiprocessing, pytest, torch, torch_bsattn as bsa
+
+        def density():
+            return bsa.masks.causal().density(1, 1, 4, 4)
+
+        def attention():
+            return bsa.block_sparse_attention(*[torch.ones(1, 1, 4, 8)] * 3).mean().item()
+
+        def build():
+            return repr(bsa.masks.documents(torch.arange(4)))
+
+        def forked(work):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply_async(work).get(timeout=120)
+
+        assert forked(density) == density() == 10 / 16
+        assert forked(build) == build()
+        for work in (density, attention):
+            pytest.raises(RuntimeError, forked, work).match('multiprocessing_context="spawn"')
+        assert attention() == 1
+        """
+    )
 
 
 def test_cpu_tensors_stay_on_the_cpu_under_any_override():
@@ -232,25 +289,38 @@ def test_nothing_takes_the_chip_and_jax_can_still_have_it():
     )
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("installed", "wanted", "refused"),
-    [("0.0.21", "0.0.20", False), ("0.0.52", "0.0.53", False), ("0.0.21", "0.0.23", True)],
+    [
+        ("0.0.21", "0.0.20", False),
+        ("0.0.53.1", "0.0.53", False),
+        ("0.1.0", "0.0.53", False),
+        ("0.0.52", "0.0.53", True),
+    ],
 )
 def test_a_libtpu_too_old_for_jax_is_refused(monkeypatch, installed, wanted, refused):
-    monkeypatch.setattr(metadata, "version", {"libtpu": installed, "jax": "0.7.2"}.get)
+    monkeypatch.setattr(metadata, "version", {"libtpu": installed, "jax": "0.12.1"}.get)
     monkeypatch.setattr(metadata, "requires", lambda _: ["numpy", f'libtpu=={wanted}.*; extra == "tpu"'])
     if refused:
-        with pytest.raises(ValueError, match=r"libtpu 0\.0\.21 cannot read.*jax 0\.7\.2.*xla extra"):
+        with pytest.raises(ValueError, match=r"libtpu 0\.0\.52 cannot read.*needs libtpu 0\.0\.53.*torch-tpu extra"):
             libtpu.check_versions()
-    else:
-        libtpu.check_versions()
+        monkeypatch.setenv("TPU_LIBRARY_PATH", __file__)  # a build of the user's own
+    libtpu.check_versions()
 
 
-@pytest.mark.parametrize("name", [*CHIPS, "v3"])
+@pytest.mark.parametrize("name", CHIPS)
 def test_the_attached_chip_is_read_from_the_pci_bus(monkeypatch, name):
     found = (4, libtpu.hardware_utils.TpuVersion[name])
     monkeypatch.setattr(libtpu.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: found)
-    assert libtpu.attached_chip() == CHIPS.get(name, UNKNOWN_CHIP)
+    assert libtpu.attached_chip() == CHIPS[name]
+
+
+@pytest.mark.parametrize(("found", "cause"), [((4, "v3"), "a v3 chip"), ((0, None), "no chip")])
+def test_a_chip_that_the_kernels_are_not_tuned_for_is_announced(monkeypatch, found, cause):
+    monkeypatch.setattr(libtpu, "chips_on_bus", lambda: found)
+    with pytest.warns(RuntimeWarning, match=f"{cause}.*slower"):
+        assert libtpu.attached_chip() == UNKNOWN_CHIP
 
 
 def test_cuda_without_the_plug_in_says_how_to_install_it(monkeypatch):

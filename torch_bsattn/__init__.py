@@ -1,5 +1,8 @@
 """Block-sparse attention for PyTorch on TPU."""
 
+from torch_bsattn._transports import jax_import as _jax_import  # noqa: F401 - before all else that imports jax
+
+# isort: split
 from torch_bsattn import hf, masks
 from torch_bsattn._check_tpu import check_tpu
 from torch_bsattn._functional import block_sparse_attention

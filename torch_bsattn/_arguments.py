@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_CUMSUM_HINT = " torch_xla sums bools in 8 bits, so convert before a cumsum, as in `starts.long().cumsum(-1)`."
 
 
 def is_integer(value: object) -> bool:
@@ -52,7 +53,8 @@ def tensor(name: str, value: object, kind: str, ranks: tuple[int, ...], shapes: 
     value = dense_tensor(name, value)
     if value.dtype not in ((torch.bool,) if kind == "bool" else INTEGERS):
         cast = "bool" if kind == "bool" else "long"
-        raise TypeError(f"{name} has dtype {value.dtype} but must be {kind}; convert it with `.{cast}()`.")
+        hint = _CUMSUM_HINT if value.is_xla and value.dtype == torch.bool else ""
+        raise TypeError(f"{name} has dtype {value.dtype} but must be {kind}; convert it with `.{cast}()`.{hint}")
     if value.dim() not in ranks:
         raise ValueError(f"{name} has shape {list(value.shape)}; pass {shapes}.")
     return value

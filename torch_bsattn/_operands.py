@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+from jax_kernels.scope import ceil_div
+from torch_bsattn._transports.labels import as_int64, may_hold_int64
 
 _SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
 _PADDING_HINT = " Its axes are the last of [batch, heads, queries, keys]; for [batch, keys], use `masks.key_padding`."
+_ODD_MIXER = 0x61C88647
 
 
 class Sizes(NamedTuple):
@@ -46,24 +49,28 @@ def copied(tensor: Tensor) -> Tensor:
 
 
 def as_one_word(ids: Tensor) -> Tensor:
+    """Ids that say int32 and hold wider values have their high word folded in, rather than cut off."""
+    if may_hold_int64(ids):
+        ids = as_int64(ids)
+        ids = ids + torch.bitwise_right_shift(ids + 2**31, 32) * _ODD_MIXER
     return ids.to(torch.int32, copy=True).unsqueeze(0)
 
 
 def as_two_words(ids: Tensor) -> Tensor:
     """Integers as int32 [2, ...], equal in both words exactly where they were equal."""
-    ids = ids.to(torch.int64)
+    ids = as_int64(ids)
     high = torch.bitwise_right_shift(ids, 32)  # torch_xla's `//` rounds to float32, and its `>>` towards zero
     return torch.stack([ids - high * 2**32 - 2**31, high]).to(torch.int32)
 
 
 def as_offsets(offsets: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge value stays out of range."""
-    return offsets.to(torch.int64).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
+    return as_int64(offsets).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
 
 
 def as_block_numbers(indices: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge number still names no block."""
-    return indices.to(torch.int64).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
+    return as_int64(indices).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
 
 
 def listed_blocks(
@@ -119,6 +126,8 @@ def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
             raise ValueError(f"{name} has {size} heads but the query has {sizes.heads}; {_or_one(sizes.heads)}")
         if axis in ("q?", "kv?") and size == 1:
             continue
+        if axis == "q" and operand.lengths and size == max(ceil_div(sizes.q_len, operand.block_size[0]), 2):
+            continue  # its lengths are checked above, and an exported routing has at least two rows
         if axis in ("kv", "kv?", "both"):
             _check_length(name, size, operand.block_size[1], sizes.kv_len, "keys", "")
         if axis in ("q", "q?", "both") and not operand.shifted:
@@ -131,7 +140,7 @@ def _or_one(size: int) -> str:
 
 
 def _check_length(name: str, size: int, block: int, length: int, side: str, hint: str) -> None:
-    wanted = (length + block - 1) // block
+    wanted = ceil_div(length, block)
     if size != wanted:
         made = f"{size} {side}" if block == 1 else f"{size * block} {side} ({size} blocks of {block})"
         remedy = f"{length} {side}" if block == 1 else f"{wanted} blocks"

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import torch
-from jax._src import config, xla_bridge
+from jax._src import xla_bridge
 from jax._src.lib import _jax, xla_client
 
 from jax_kernels.target import Target
@@ -31,7 +31,7 @@ def call(
     index = tensors[0].device.index
     with _lock:
         device = _client(index).local_devices()[0]
-    with torch.cuda.device(index), isolation.backends_held_back():
+    with torch.cuda.device(index), isolation.running():
         if torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "a CUDA graph cannot capture these kernels, which run on JAX's stream; capture around the "
@@ -40,8 +40,7 @@ def call(
         executable = _compile(fn, static, target, signature_of(tensors), device, index)
         # JAX waits for what torch's stream holds now, and torch's stream then waits for JAX. So torch
         # cannot change an input too early, nor JAX reuse a freed result that torch has yet to read.
-        with config.debug_nans(False), config.debug_infs(False):
-            results = executable(*[to_jax(tensor, device) for tensor in tensors])
+        results = executable(*[to_jax(tensor, device) for tensor in tensors])
         stream = torch.cuda.current_stream().cuda_stream or _DEFAULT_STREAM
         return tuple([dlpack.to_torch(result, stream) for result in results])
 

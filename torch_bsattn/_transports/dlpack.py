@@ -8,22 +8,16 @@ from typing import Any
 
 import jax
 import torch
-from jax._src import config
+from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 
 from jax_kernels import compat
 from jax_kernels.target import Target
 from torch_bsattn._transports import isolation
-from torch_bsattn._transports.signature import (
-    CACHE_SIZE,
-    JaxFunction,
-    Signature,
-    abstract_arrays,
-    bind,
-    signature_of,
-)
+from torch_bsattn._transports.signature import JaxFunction, Signature, abstract_arrays, bind, signature_of
 
 ALIGNMENT = 64  # bytes; XLA's kernels assume it
+MOST_EXECUTABLES = 96  # each holds about 200 memory maps, and a Linux process crashes past 65,530
 
 _HOST = Target("cpu")
 
@@ -35,9 +29,9 @@ def target(tensor: torch.Tensor) -> Target:
 def call(
     fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
-    device = isolation.cpu_device()
-    executable = _compile(fn, static, target, signature_of(tensors), device)
-    with isolation.backends_held_back(), config.debug_nans(False), config.debug_infs(False):
+    with isolation.running():
+        device = isolation.cpu_device()
+        executable = _compile(fn, static, target, signature_of(tensors), device)
         results = executable(*[to_jax(tensor, device) for tensor in tensors])
         # JAX may still be reading the inputs, and torch is free to change them once we return.
         return tuple([to_torch(result.block_until_ready()) for result in results])
@@ -51,7 +45,11 @@ def compile_for(fn: JaxFunction, static: Hashable, target: Target, signature: Si
         return lowered.compile(compat.compiler_options(target))
 
 
-_compile = functools.lru_cache(CACHE_SIZE)(compile_for)
+@functools.lru_cache(MOST_EXECUTABLES)
+def _compile(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any) -> Any:
+    if _compile.cache_info().currsize == MOST_EXECUTABLES:
+        pxla._cached_compilation.cache_clear()  # on jax 0.12 it would keep the one that is about to go
+    return compile_for(fn, static, target, signature, device)
 
 
 def to_jax(tensor: torch.Tensor, device: Any) -> jax.Array:

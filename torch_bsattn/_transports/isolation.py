@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src import config, mesh, xla_bridge
+from jax._src import cloud_tpu_init, config, mesh, xla_bridge
 from jax._src.lib import xla_client
 
 from jax_kernels import compat
@@ -38,12 +39,25 @@ _mesh_options: Any = mesh if hasattr(mesh, "device_context") else config  # they
 
 _lock = threading.RLock()
 _borrowers = 0
+_lowering_threads = 0
+_has_lost_threads = False
+_IS_TPU_HOST = cloud_tpu_init.running_in_cloud_tpu_vm
 
 
 @functools.cache
 def _cpu_client() -> Any:
     # Every result is awaited at once, so a hop to a dispatch thread would only add latency.
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def _after_fork() -> None:
+    global _has_lost_threads, _lock
+    _has_lost_threads = bool(_cpu_client.cache_info().currsize or xla_bridge._backends)
+    _lock = threading.RLock()  # a thread that is gone may have held it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def cpu_device() -> Any:
@@ -80,8 +94,40 @@ def _forget_backends() -> None:
 
 
 @contextlib.contextmanager
+def _libtpu_taken_as_current() -> Iterator[None]:
+    """On a TPU host, JAX reads libtpu's age from its default backend, and takes our CPU client for too old.
+
+    Inside, it lowers as it does on any other host. `libtpu.check_versions` makes the check in its place.
+    """
+    global _lowering_threads
+    with _lock:
+        _lowering_threads += 1
+        cloud_tpu_init.running_in_cloud_tpu_vm = False
+    try:
+        yield
+    finally:
+        with _lock:
+            _lowering_threads -= 1
+            cloud_tpu_init.running_in_cloud_tpu_vm = _IS_TPU_HOST and not _lowering_threads
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """The context in which to compile for a client of our own, and to run on it."""
+    if _has_lost_threads:
+        raise RuntimeError(
+            "this process was forked from one that had used JAX, as torch_bsattn does, and would wait for ever for "
+            'threads that a fork does not copy; start workers with "spawn", as in '
+            '`DataLoader(..., multiprocessing_context="spawn")`. A forked worker can still build masks.'
+        )
+    with backends_held_back(), config.debug_nans(False), config.debug_infs(False), config.disable_jit(False):
+        yield
+
+
+@contextlib.contextmanager
 def default_options() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_libtpu_taken_as_current())
         for option, value in _TRACING_DEFAULTS:
             stack.enter_context(option(value))
         yield

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -15,9 +16,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, hardware_utils
+from jax._src import cloud_tpu_init, compiler, hardware_utils
 from jax._src.lib import xla_client
 from jax.experimental import topologies
+from packaging.version import Version
 
 from jax_kernels.target import CHIPS, GIB, UNKNOWN_CHIP, Chip
 from torch_bsattn._transports import isolation
@@ -29,38 +31,54 @@ USABLE_HBM_BYTES = {
 }
 _TORUS_RANK = {"v4": 3, "v5e": 2, "v5p": 3, "v6e": 2, "tpu7x": 3}
 
-# libtpu asks a cloud metadata server for whatever of this it is not told, and locks out other processes.
+# libtpu asks a cloud metadata server for whatever of this it is not told.
 _OFFLINE_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_WORKER_ID": "0",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_LOG_DIR": "disabled",
 }
+_SHARING = {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}  # a compiler need not lock other processes out of the chip
 _lock = threading.Lock()
 
 
+def chips_on_bus() -> tuple[int, str | None]:
+    """(how many chips this host has, their name). The runtimes cannot say under SPMD, or ask the network."""
+    count, version = hardware_utils.num_available_tpu_chips_and_device_id()
+    return count, None if version is None else version.name
+
+
 def attached_chip() -> Chip:
-    """This host's chip, from the PCI bus. The runtimes cannot say under SPMD, or ask the network."""
-    _, version = hardware_utils.num_available_tpu_chips_and_device_id()
-    return UNKNOWN_CHIP if version is None else CHIPS.get(version.name, UNKNOWN_CHIP)
+    """The chip to tune for, in a process whose runtime is on a TPU."""
+    name = chips_on_bus()[1]
+    if name not in CHIPS:
+        found = f"a {name} chip" if name else f"no chip that jax {jax.__version__} knows"
+        warnings.warn(
+            f"this host's PCI bus shows {found}, and the kernels are tuned for {', '.join(CHIPS)}. They will keep to "
+            "the smallest chip's memory, which is slower. In a container, let it see /sys/bus/pci; for a newer chip, "
+            "upgrade torch-bsattn and jax.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return CHIPS.get(name or "", UNKNOWN_CHIP)
 
 
 def check_versions() -> None:
-    """Raises if libtpu is too old for the kernels that this jax writes, which only the TPU would show."""
-    try:
-        installed = metadata.version("libtpu")
-    except metadata.PackageNotFoundError:
+    """Raises if libtpu is older than the one that this jax is made for, which only the TPU would show.
+
+    Like JAX, it takes a library that TPU_LIBRARY_PATH names in place of the package's to be new enough.
+    """
+    package = cloud_tpu_init.maybe_import_libtpu()
+    if package is None or cloud_tpu_init.get_tpu_library_path() != package.get_library_path():
         return
-    have = re.match(r"0\.0\.(\d+)", installed)
-    want = re.search(r"libtpu==0\.0\.(\d+)", " ".join(metadata.requires("jax") or ()))
-    # An export is written in an older form of Mosaic IR, which the release before jax's own still reads.
-    if have and want and int(have[1]) < int(want[1]) - 1:
+    installed = metadata.version("libtpu")
+    wanted = re.search(r"libtpu==(\d+(\.\d+)*)", " ".join(metadata.requires("jax") or ()))
+    if wanted and Version(installed).release < Version(wanted[1]).release:
         raise ValueError(
-            f"libtpu {installed} cannot read the TPU kernels of jax {metadata.version('jax')}, which is made "
-            f"for libtpu 0.0.{want[1]}. With torch_xla, install torch-bsattn's xla extra (jax 0.7.1 and "
-            "libtpu 0.0.21); otherwise upgrade libtpu."
+            f"libtpu {installed} cannot read the TPU kernels of jax {metadata.version('jax')}, which needs libtpu "
+            f"{wanted[1]} or newer. Install torch-bsattn's xla extra for torch_xla, or its torch-tpu extra for "
+            "TorchTPU: each pins a jax and a libtpu that work together."
         )
 
 
@@ -108,8 +126,8 @@ def devices(chip: str, topology: str | None = None) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
     """libtpu reads its environment as it loads. A real TPU's describes real hardware, and is left alone."""
-    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
-    missing = {} if chips else {k: v for k, v in _OFFLINE_ENVIRONMENT.items() if k not in os.environ}
+    wanted = _SHARING if chips_on_bus()[0] else _SHARING | _OFFLINE_ENVIRONMENT
+    missing = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(missing)
     try:
         yield

@@ -2,10 +2,12 @@
 
 A plain call would be traced under our options and lowered under theirs. Where the two differ on 64-bit types,
 JAX gives constants the wrong width, and the module is invalid. So the call is a primitive, whose rules set them.
+It is also lowered as an export would be: otherwise JAX writes a newer Mosaic IR than the pinned libtpu reads.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +32,12 @@ def _with_options(rule: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def _lowered(fn: Callable[..., Any], context: Any, *values: Any) -> Any:
+    module = context.module_context
+    parameters = dataclasses.replace(module.lowering_parameters, for_export=True)
+    return mlir.lower_fun(fn)(context.replace(module_context=module.replace(lowering_parameters=parameters)), *values)
+
+
 def _batched(arrays: Sequence[jax.Array], axes: Sequence[int | None], *, fn: Any, x64: bool) -> tuple[Any, list[int]]:
     results = call(jax.vmap(fn, tuple(axes)), arrays, x64=x64)
     return results, [0] * len(results)
@@ -39,5 +47,5 @@ _pinned = Primitive("bsattn_call")
 _pinned.multiple_results = True
 _pinned.def_impl(_with_options(lambda fn, *arrays: list(fn(*arrays))))
 _pinned.def_abstract_eval(_with_options(lambda fn, *types: jax.make_jaxpr(fn)(*types).out_avals))
-mlir.register_lowering(_pinned, _with_options(lambda fn, *args: mlir.lower_fun(fn)(*args)))
+mlir.register_lowering(_pinned, _with_options(_lowered))
 batching.primitive_batchers[_pinned] = _batched  # type: ignore[assignment]

@@ -53,7 +53,9 @@ def call(
 @functools.lru_cache(CACHE_SIZE)
 def _jit(fn: JaxFunction, static: Hashable, target: Target, signature: Signature) -> Any:
     abstract_arrays(signature)  # refuses the dtypes that JAX would narrow
-    return jax.jit(bind(fn, static, target))
+    jitted = jax.jit(bind(fn, static, target))
+    # Pinned from within too, since a call outside any `jax.jit` is lowered by this one.
+    return jax.jit(lambda *arrays: pinning.call(jitted, arrays, x64=False))
 
 
 def apply(function: Any, *args: Any) -> Any:

@@ -6,13 +6,16 @@ kernels read torch's own buffers, with no sync.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.export
+import jax.numpy as jnp
 import torch
 import torch_xla
 from jax._src import config
@@ -20,7 +23,7 @@ from jax._src.lib import _jax
 from torch_xla.core import xla_builder
 
 from jax_kernels.target import Target
-from torch_bsattn._transports import isolation, libtpu
+from torch_bsattn._transports import isolation, jax_import, labels, libtpu
 from torch_bsattn._transports.signature import (
     CACHE_SIZE,
     JaxFunction,
@@ -35,6 +38,8 @@ from torch_bsattn._transports.signature import (
 _ZERO_MODULE_ID = b"\x28\x00"
 # HLO has no place for a kernel's name but the call's location, from which profiles and check_tpu read it.
 _KERNEL_CALL = re.compile(r'(kernel_name = "([^"]+)".*) loc\(#\w+\)$', re.MULTILINE)
+_XLAC = torch_xla._XLAC
+_eager_lock = threading.Lock()
 
 
 def target(tensor: torch.Tensor) -> Target:
@@ -50,6 +55,7 @@ def runtime_target() -> Target:
         raise ValueError(
             f"torch_xla is running on {device_type}, for which there are no kernels; set PJRT_DEVICE to TPU or CPU."
         )
+    jax_import.warn_of_spoilt_flags()
     return Target("tpu", libtpu.attached_chip())
 
 
@@ -61,17 +67,50 @@ def call(
     edit: Callable[[str], str] | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """`edit` rewrites the exported module's text. It is part of the cache's key."""
-    name, computation = _computation(fn, static, target, signature_of(tensors), edit)
-    return tuple(torch_xla._XLAC._xla_user_computation(name, list(tensors), computation))
+    stored = tuple([(tensor.shape, labels.stored_dtype(tensor)) for tensor in tensors])
+    name, computation, is_bfloat16 = _computation(fn, static, target, signature_of(tensors), stored, edit)
+    with _as_one_execution() as results:
+        spliced = _XLAC._xla_user_computation(name, list(map(labels.settled, tensors)), computation)
+        # Where float32 is stored as bfloat16, torch_xla calls every bfloat16 result float32.
+        results += [x.bfloat16() if is_narrow else x for x, is_narrow in zip(spliced, is_bfloat16, strict=True)]
+    return tuple(results)
+
+
+@contextlib.contextmanager
+def _as_one_execution() -> Iterator[list[torch.Tensor]]:
+    """Yields a list for results. In eager mode, torch_xla would run the whole computation once for each."""
+    results: list[torch.Tensor] = []
+    with _eager_lock:  # the mode belongs to the process
+        is_eager = _XLAC._get_use_eager_mode()
+        _XLAC._set_use_eager_mode(False)
+        try:
+            yield results
+        finally:
+            _XLAC._set_use_eager_mode(is_eager)
+    if is_eager:
+        _XLAC._xla_sync_multi(results, devices=[], wait=False, sync_xla_data=False)
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _computation(
-    fn: JaxFunction, static: Hashable, target: Target, signature: Signature, edit: Callable[[str], str] | None
-) -> tuple[str, Any]:
+    fn: JaxFunction,
+    static: Hashable,
+    target: Target,
+    signature: Signature,
+    stored: Signature,
+    edit: Callable[[str], str] | None,
+) -> tuple[str, Any, list[bool]]:
+    """(its name, the computation, which results are bfloat16). It takes the `stored` types, and `fn` their labels."""
     if target.platform == "tpu":
         libtpu.check_versions()
     bound = bind(fn, static, target)
+    pairs = zip(signature, stored, strict=True)
+    wanted = abstract_arrays(tuple(held if said[1] == torch.float64 else said for said, held in pairs))
+
+    @functools.wraps(bound)
+    def converting(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return bound(*(array.astype(like.dtype) for array, like in zip(arrays, wanted, strict=True)))
+
     # The caller's stack would land in the Mosaic payload, and so in the graph's hash. torch_xla
     # partitions with GSPMD, which cannot read Shardy's annotations.
     with (
@@ -79,11 +118,12 @@ def _computation(
         config.traceback_in_locations_limit(0),
         config.use_shardy_partitioner(False),
     ):
-        export = jax.export.export(jax.jit(bound, keep_unused=True), platforms=[target.platform])
-        exported = export(*abstract_arrays(signature))
+        export = jax.export.export(jax.jit(converting, keep_unused=True), platforms=[target.platform])
+        exported = export(*abstract_arrays(stored))
     module = _KERNEL_CALL.sub(r'\1 loc("\2/pallas_call")', exported.mlir_module())
     if edit is not None:
         module = edit(module)
     hlo = _jax.mlir.mlir_module_to_xla_computation(module, use_tuple_args=False, return_tuple=True)
     proto = hlo.as_serialized_hlo_module_proto() + _ZERO_MODULE_ID
-    return f"bsattn::{bound.__name__}", xla_builder.computation_from_module_proto(bound.__name__, proto)
+    computation = xla_builder.computation_from_module_proto(bound.__name__, proto)
+    return f"bsattn::{bound.__name__}", computation, [result.dtype == jnp.bfloat16 for result in exported.out_avals]
