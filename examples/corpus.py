@@ -32,14 +32,10 @@ def encoding_flag(text: str) -> str:
 
 def read_text(path: Path, encoding: str | None) -> str | None:
     """The file's text with Unix line ends, or None if it is no text."""
-    content = path.read_bytes()
-    matches = charset_normalizer.from_bytes(content, cp_isolation=None if encoding is None else [encoding])
-    if (match := matches.best()) is None:
+    match = charset_normalizer.from_path(path, cp_isolation=None if encoding is None else [encoding]).best()
+    if match is None:
         return None
-    if not (encoding or content.isascii() or match.encoding.startswith("utf")):
-        # Code pages that differ in a few accents are a toss-up, so the commonest wins a tie.
-        western = (m for m in matches if "cp1252" in m.could_be_from_charset and m.chaos <= match.chaos)
-        match = next(western, match)
+    if encoding is None and not match.encoding.startswith(("utf", "ascii")):
         print(f"reading {path} as {match.encoding}; if that is wrong, pass --encoding", file=sys.stderr)
     return io.StringIO(str(match), newline=None).read()
 

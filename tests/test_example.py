@@ -93,15 +93,6 @@ def test_a_guessed_code_page_is_announced_and_can_be_overruled(tmp_path, capsys)
     assert corpus.read_documents([path], "cp1252") == [TEXT.encode()]
 
 
-def test_a_tie_between_code_pages_goes_to_the_western_one_and_ascii_needs_no_guess(tmp_path, capsys):
-    path, text = tmp_path / "text.txt", "El niño comió piña, ¿verdad? ¡Sí, señor! Mañana será otro día.\n" * 9
-    path.write_bytes(b"# -*- coding: latin-1 -*-\nprint('plain')\n")
-    corpus.read_documents([path])
-    assert not capsys.readouterr().err
-    path.write_bytes(text.encode("cp1252"))
-    assert corpus.read_documents([path]) == [text.encode()]
-
-
 def test_a_folder_stands_for_its_visible_text_files(tmp_path, capsys):
     for name, content in {"a.txt": b"one", "deep/b.md": b"two", ".git/c": b"no", "empty": b""}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from jax_kernels import limits
+from jax_kernels.scope import ceil_div
 from torch_bsattn import _arguments
 
 _LARGE = 1e38
@@ -14,7 +16,28 @@ _LARGE = 1e38
 def best_blocks(query: Tensor, key: Tensor, k: int, block_size: int, causal: bool) -> Tensor:
     """int [B, H, q_blocks, 1 + k or fewer]: each block's own number, then its best others, then -1."""
     _check(query, key)
-    query, key = query.detach(), key.detach()
+    choose = _as_one_operator if torch.compiler.is_exporting() else _choose
+    return choose(query.detach(), key.detach(), k, block_size, causal)
+
+
+@torch.library.custom_op("torch_bsattn::best_blocks", mutates_args=())
+def _as_one_operator(query: Tensor, key: Tensor, k: int, block_size: int, causal: bool) -> Tensor:
+    """Traced, the choice would tie an exported program to lengths with the same kind of last block.
+
+    So would an axis that may have size 1, and a lone block is therefore followed by an empty one.
+    """
+    best = _choose(query, key, k, block_size, causal)
+    return F.pad(best, (0, 0, 0, max(0, 2 - best.shape[2])), value=-1)
+
+
+@_as_one_operator.register_fake
+def _(query: Tensor, key: Tensor, k: int, block_size: int, causal: bool) -> Tensor:
+    q_blocks, kv_blocks = (ceil_div(x.shape[2], block_size) for x in (query, key))
+    shape = (*query.shape[:2], torch.sym_max(q_blocks, 2), 1 + torch.sym_min(k, kv_blocks))
+    return query.new_empty(shape, dtype=torch.int64)
+
+
+def _choose(query: Tensor, key: Tensor, k: int, block_size: int, causal: bool) -> Tensor:
     # A block's first query is the only one that is not in the future of another.
     rows = query[:, :, ::block_size].float() if causal else _block_means(query, block_size)
     columns = _block_means(key, block_size)

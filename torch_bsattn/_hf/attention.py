@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_bsattn import masks
 from torch_bsattn._functional import block_sparse_attention, intersect
-from torch_bsattn._hf import caller, tensor_mask
+from torch_bsattn._hf import caller, hybrids, tensor_mask
 from torch_bsattn._hf.model_mask import ModelMask
 from torch_bsattn._hf.pattern import Pattern
 from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate
@@ -117,6 +117,8 @@ class Implementation:
             return mask, tokens.padded
 
         q_start, kv_start = document_starts(tokens, position_ids, starts)
+        if position_ids is not None or starts is not None:
+            hybrids.warn_if_packed(module, q_start)
         if self.is_bucketed(query.device):  # batches with and without padding then share a kernel
             q_start, kv_start = q_start.expand(batch, -1), kv_start.expand(batch, -1)
         kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
@@ -175,7 +177,7 @@ def _implied_mask(module: torch.nn.Module, tokens: Tokens, arguments: dict[str, 
     is_causal, window = arguments.get("is_causal"), arguments.get("sliding_window")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    if window is not None:
+    if window:  # some configs say 0 for no window
         return tokens.relative(masks.sliding_window(left=window - 1, right=0 if is_causal else window - 1))
     return tokens.relative(masks.causal()) if is_causal else None
 

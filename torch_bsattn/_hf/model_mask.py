@@ -116,12 +116,15 @@ def _translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: T
             return _EVERYTHING
         case "causal_mask_function", _:
             return tokens.relative(masks.causal())
+        case "sliding_window_overlay", {"sliding_window": keys} if keys < 1:  # built even where no layer slides
+            return tokens.relative(~masks.sliding_window(left=MAX_LENGTH, right=-keys))
         case "sliding_window_overlay", {"sliding_window": keys}:
             return tokens.relative(masks.sliding_window(left=keys - 1, right=MAX_LENGTH))
         case "sliding_window_bidirectional_overlay", {"sliding_window": radius}:
             return tokens.relative(masks.sliding_window(left=radius, right=radius))
         case "chunked_overlay", {"chunk_size": size, "left_padding": padding}:
-            chunks = [torch.div(at - padding[:, None], size, rounding_mode="floor") for at in (q, kv)]
+            # Each chunk goes by its first position, since torch_xla divides integers in floating point.
+            chunks = [at - (at - padding[:, None]) % size for at in (q, kv)]
             return masks.documents(*tokens.pad(chunks[0], chunks[1]))
         case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
             return masks.documents(*tokens.pad(tokens.read(ids, q), tokens.read(ids, kv)))

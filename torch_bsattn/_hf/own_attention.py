@@ -34,17 +34,30 @@ def refuse_under(name: str) -> None:
 def _check(model: nn.Module, *_: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         return
-    name = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    name: Any = getattr(getattr(model, "config", None), "_attn_implementation", None)
     kind: type = type(model)
-    if name not in _names or not _has_own_attention(kind):
+    if name not in _names:
         return
+    for table in _tables_of_layers(kind):
+        table.setdefault(name, functools.partial(_eager_layer, table))
+    if _has_own_attention(kind):
+        _refuse_or_warn(model, may_be_a_shell=_wraps_other_models(kind))
+
+
+def _eager_layer(table: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands in a model's own table of attention layers, where the name would be a KeyError."""
+    _refuse_or_warn(_being_built()[0], may_be_a_shell=False)
+    return table["eager"](*args, **kwargs)
+
+
+def _refuse_or_warn(model: PreTrainedModel, may_be_a_shell: bool) -> None:
     cause = (
-        f"{kind.__name__} computes attention itself in this version of transformers, outside the "
-        f"attention interface, so under attn_implementation={name!r}"
+        f"{type(model).__name__} computes attention itself in this version of transformers, outside the "
+        f"attention interface, so under attn_implementation={model.config._attn_implementation!r}"
     )
-    whole = _outermost(model).config
+    whole = [model, *_being_built()][-1].config
     is_main = type(model.config) in (type(whole), type(whole.get_text_config(decoder=True)))
-    if is_main and not _wraps_other_models(kind):
+    if is_main and not may_be_a_shell:
         raise ValueError(
             f'{cause} it would stay dense and ignore any pattern; load it with attn_implementation="eager", '
             "or with a newer transformers if that has moved it to the interface."
@@ -52,15 +65,23 @@ def _check(model: nn.Module, *_: Any) -> None:
     warnings.warn(f"{cause} those layers stay dense and ignore any pattern.", stacklevel=1)
 
 
-def _outermost(model: PreTrainedModel) -> PreTrainedModel:
-    """The model whose constructor is building this one as a part, or else this one."""
+def _being_built() -> list[PreTrainedModel]:
+    """The models whose constructors are running, each a part of the next."""
+    models = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == "__init__":
-            owner = frame.f_locals.get("self")
-            model = owner if isinstance(owner, PreTrainedModel) and hasattr(owner, "config") else model
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if isinstance(owner, PreTrainedModel) and hasattr(owner, "config"):
+            models.append(owner)
         frame = frame.f_back
-    return model
+    return models
+
+
+@functools.lru_cache(64)
+def _tables_of_layers(kind: type) -> list[dict[str, Any]]:
+    """Some models choose a layer's class by the implementation's name, as in `{"eager": GitSelfAttention}`."""
+    tables = (value for file in _source_files(kind) for value in vars(file).values() if type(value) is dict)
+    return [table for table in tables if _is_module_class(table.get("eager"))]
 
 
 @functools.lru_cache(64)
@@ -94,4 +115,8 @@ def _source_files(kind: type) -> set[ModuleType]:
 
 
 def _module_classes(file: ModuleType) -> list[type]:
-    return [value for value in vars(file).values() if issubclass(type(value), type) and issubclass(value, nn.Module)]
+    return list(filter(_is_module_class, vars(file).values()))
+
+
+def _is_module_class(value: Any) -> bool:
+    return issubclass(type(value), type) and issubclass(value, nn.Module)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn._mask import Mask
+from torch_bsattn._transports.labels import as_int64
 
 _SMALLEST_BUCKET = 128
 
@@ -53,7 +54,7 @@ class Tokens(NamedTuple):
         if self.whole_rows and (at is self.q or at is self.kv) and table.shape[1] == at.shape[1]:
             return table  # a TPU gathers one element at a time
         batch = max(table.shape[0], at.shape[0])
-        return table.expand(batch, -1).gather(1, at.long().clamp(0, table.shape[1] - 1).expand(batch, -1))
+        return table.expand(batch, -1).gather(1, as_int64(at).clamp(0, table.shape[1] - 1).expand(batch, -1))
 
     def is_valid(self, at: Tensor) -> Tensor:
         if self.valid is None:
@@ -135,4 +136,4 @@ def boundaries(cu_seq_lens: Tensor, batch: int, length: int) -> Tensor:
     """bool [B, L], True where a sequence starts. The lengths add up over the rows, laid end to end."""
     total = batch * length
     flags = torch.zeros(total + 1, dtype=torch.bool, device=cu_seq_lens.device)
-    return flags.index_fill(0, cu_seq_lens.long().clamp(0, total), True)[:total].view(batch, length)
+    return flags.index_fill(0, as_int64(cu_seq_lens).clamp(0, total), True)[:total].view(batch, length)
