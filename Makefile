@@ -45,7 +45,7 @@ test-latest: setup-latest
 # On a TPU host. One process at a time, because only one can hold the chips, and SPMD needs its own.
 test-tpu: setup
 	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS); suite=$$?; \
-	BSATTN_TEST_TPU=spmd $(VENV)/bin/python -m pytest tests/spmd_cases.py $(SPMD_ARGS) && exit $$suite
+	BSATTN_TEST_TPU=spmd $(VENV)/bin/python -m pytest tests/runtimes/spmd_cases.py $(SPMD_ARGS) && exit $$suite
 
 lint: setup
 	$(VENV)/bin/ruff check

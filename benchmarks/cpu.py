@@ -23,9 +23,9 @@ import numpy as np
 import torch
 
 import torch_bsattn as bsa
-from benchmarks import torch_peers as peers
 from benchmarks.cases import Case
-from jax_kernels import ops
+from benchmarks.contenders import torch_peers as peers
+from jax_kernels import attention
 from jax_kernels.target import Target
 from torch_bsattn._transports import isolation
 
@@ -93,9 +93,9 @@ def _backward_bytes(case: Case) -> int:
     """What XLA allots to the backward, the step's peak: its inputs, results and temporaries."""
     tokens = jax.ShapeDtypeStruct((case.batch, case.heads, case.length, WIDTH), np.float32)
     lse = jax.ShapeDtypeStruct(tokens.shape[:3], np.float32)
-    options = ops.Options(mask=case.mask()._source)
+    options = attention.Options(mask=case.mask()._source)
     with isolation.tracing():
-        backward = jax.jit(lambda *arrays: ops.backward(options, Target("cpu"), *arrays))
+        backward = jax.jit(lambda *arrays: attention.backward(options, Target("cpu"), *arrays))
         memory: Any = backward.lower(*[tokens] * 4, lse, lse, tokens, lse).compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 

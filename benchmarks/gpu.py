@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import torch_peers as peers
 from benchmarks.cases import CASES, HEAD_DIM, MATMULS, Case
+from benchmarks.contenders import torch_peers as peers
 
 DTYPE = torch.bfloat16
 STEPS = 10  # between two waits for the GPU, so that launching one step overlaps running the last

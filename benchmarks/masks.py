@@ -33,15 +33,16 @@ from jax._src.lib.mlir import ir
 from torch import Tensor
 
 import torch_bsattn as bsa
-from benchmarks import torch_peers as peers
-from benchmarks import tpu_model, tpu_ours
 from benchmarks.cases import HEAD_DIM, Case
-from jax_kernels import ops
+from benchmarks.contenders import torch_peers as peers
+from benchmarks.contenders import tpu_ours
+from benchmarks.model import tpu_model
+from jax_kernels import attention
+from jax_kernels.backends.tpu import attention as tpu_attention
+from jax_kernels.backends.xla.walk import Walk
 from jax_kernels.target import CHIPS, Target
-from jax_kernels.tpu import attention as tpu_attention
-from jax_kernels.xla.walk import Walk
 from torch_bsattn import _transports, masks
-from torch_bsattn._operands import Sizes
+from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._transports import isolation
 
 WINDOW, HEADS, CPU_WIDTH = 1024, 16, 64
@@ -79,12 +80,12 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
     sizes = Sizes(1, HEADS, 4 * length, 4 * length)
     x: Any = jax.ShapeDtypeStruct((*sizes[:3], HEAD_DIM), jnp.bfloat16)
     before, start = _peak_mib(), time.perf_counter()
-    options = ops.Options(masks.from_mask_mod(window)._lowered(sizes, torch.device("cpu"))[0])
+    options = attention.Options(masks.from_mask_mod(window)._lowered(sizes, torch.device("cpu"))[0])
 
     def plan() -> None:
         for is_backward in (False, True):
-            tpu_attention._prepare(ops.pose(options, Target("tpu", CHIPS[chips[0]]), x, x, []), x, x, x, is_backward)
-        Walk(ops.pose(options, Target("cpu"), x, x, []), HEADS)
+            tpu_attention._prepare(attention.pose(options, Target("tpu", CHIPS[chips[0]]), x, x, []), x, x, x, is_backward)
+        Walk(attention.pose(options, Target("cpu"), x, x, []), HEADS)
 
     with isolation.tracing():
         jax.eval_shape(plan)
@@ -95,7 +96,7 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
 def _plan_for_cpu(static: tuple[str, Sizes], target: Target, *operands: Any) -> tuple[Any, ...]:
     source, sizes = static
     x = jax.ShapeDtypeStruct((*sizes[:3], CPU_WIDTH), np.float32)
-    walk: Any = Walk(ops.pose(ops.Options(source), target, x, x, operands), sizes.heads)
+    walk: Any = Walk(attention.pose(attention.Options(source), target, x, x, operands), sizes.heads)
     return tuple(x for x in (*walk.schedule[:4], walk.mask_cut.q, walk.mask_cut.kv) if x is not None)
 
 

@@ -20,8 +20,8 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from benchmarks import tpu_model
-from benchmarks.tpu_cycles import CompileError
+from benchmarks.model import tpu_model
+from benchmarks.model.tpu_cycles import CompileError
 from jax_kernels import matmul
 from jax_kernels.target import CHIPS, Target
 

@@ -20,8 +20,13 @@ sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 import jax  # noqa: E402
 
-from benchmarks import HAS_TPU, tpu_model, tpu_ours, tpu_peers  # noqa: E402
+from benchmarks import HAS_TPU  # noqa: E402
 from benchmarks.cases import CASES, USABLE_FLOPS  # noqa: E402
+from benchmarks.contenders import (
+    tpu_ours,
+    tpu_peers,
+)
+from benchmarks.model import tpu_model  # noqa: E402
 
 _CHIP_OF_KIND = {"TPU v5 lite": "v5e", "TPU v5e": "v5e", "TPU v6 lite": "v6e", "TPU v6e": "v6e"}
 

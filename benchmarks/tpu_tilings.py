@@ -19,11 +19,12 @@ from unittest import mock
 
 import jax
 
-from benchmarks import tpu_model, tpu_ours
 from benchmarks.cases import Case
-from jax_kernels.tpu import cost
-from jax_kernels.tpu.ladder import Ladder
-from jax_kernels.tpu.tiling import Tiling, Workload
+from benchmarks.contenders import tpu_ours
+from benchmarks.model import tpu_model
+from jax_kernels.backends.tpu import cost
+from jax_kernels.backends.tpu.ladder import Ladder
+from jax_kernels.backends.tpu.tiling import Tiling, Workload
 
 _CHIPS = ("v5e", "v6e")
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_kernels import backends
-from jax_kernels.scope import ceil_div
+from jax_kernels.expr.scope import ceil_div
 from jax_kernels.target import Target
 
 

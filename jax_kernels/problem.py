@@ -13,8 +13,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from jax_kernels.predicate import SCORE, TRUE, Expr
-from jax_kernels.scope import Scope
+from jax_kernels.expr.nodes import SCORE, TRUE, Expr
+from jax_kernels.expr.scope import Scope
 from jax_kernels.target import Target
 
 

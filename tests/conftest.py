@@ -7,7 +7,7 @@ import gc
 import importlib.util
 import os
 
-from tests.isolated import OFF_THE_CHIP, SOME_HOST
+from tests.support.isolated import OFF_THE_CHIP, SOME_HOST
 
 ON_TPU = os.environ.get("BSATTN_TEST_TPU") in ("1", "spmd")
 

@@ -4,11 +4,11 @@ from torch_bsattn._transports import jax_import as _jax_import  # noqa: F401 - b
 
 # isort: split
 from torch_bsattn import hf, masks
-from torch_bsattn._check_tpu import check_tpu
-from torch_bsattn._functional import block_sparse_attention
-from torch_bsattn._mask import Mask
+from torch_bsattn._attention.calls import block_sparse_attention
+from torch_bsattn._attention.module import BlockSparseAttention
+from torch_bsattn._mask.mask import Mask
 from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
-from torch_bsattn._module import BlockSparseAttention
+from torch_bsattn._offline.check_tpu import check_tpu
 
 __all__ = [
     "BlockSparseAttention",

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from jax_kernels import matmul as kernels
-from jax_kernels.scope import ceil_div
-from torch_bsattn import _arguments, _autograd, _checks, _transports
+from jax_kernels.expr.scope import ceil_div
+from torch_bsattn import _checks, _transports
+from torch_bsattn._attention import autograd, validation
 from torch_bsattn._transports import labels
 
 _MAX_SIDE = 2**30  # of the sparse matrix, so that padded positions fit in int32
@@ -40,9 +41,9 @@ def block_sparse_matmul(
             f"there are {blocks.shape[0]} blocks but {rows.shape[0]} coordinates; give one row and one "
             "column for each block."
         )
-    num_rows = _arguments.size("num_rows", num_rows)
+    num_rows = _checks.size("num_rows", num_rows)
     _check_sides((num_rows, dense.shape[0]), blocks.shape[1:])
-    return _autograd.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
+    return autograd.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
 
 
 def sampled_block_matmul(
@@ -77,9 +78,9 @@ def sampled_block_matmul(
     sides = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     if len(sides) != 2:
         raise ValueError(f"block_size is {block_size}; pass one int, or a pair (bm, bn).")
-    height, width = (_arguments.size("block_size", side, 1) for side in sides)
+    height, width = (_checks.size("block_size", side, 1) for side in sides)
     _check_sides((left.shape[0], right.shape[1]), (height, width))
-    return _autograd.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
+    return autograd.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
 
 
 def _check_tensor(name: str, tensor: Any, axes: str) -> None:
@@ -93,12 +94,12 @@ def _check_tensor(name: str, tensor: Any, axes: str) -> None:
 
 def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], backend: str) -> list[Tensor]:
     """Takes each float operand's name, value and axes. Returns the two, cast if autocast is on."""
-    _checks.check_backend(backend)
+    validation.check_backend(backend)
     operands = []
     for name, tensor, axes in (first, second):
         _check_tensor(name, tensor, axes)
         _transports.check_device(tensor.device)
-        if tensor.dtype not in _checks.FLOATS:
+        if tensor.dtype not in validation.FLOATS:
             raise TypeError(f"{name} is {tensor.dtype}; convert it to bfloat16, float16 or float32.")
         device = tensor.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
@@ -115,7 +116,7 @@ def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], b
 def _check_coordinates(rows: Any, cols: Any, device: torch.device) -> None:
     for name, tensor in (("rows", rows), ("cols", cols)):
         _check_tensor(name, tensor, "nnz")
-        if tensor.dtype not in _arguments.INTEGERS:
+        if tensor.dtype not in _checks.INTEGERS:
             raise TypeError(f"{name} is {tensor.dtype}; pass block coordinates as int32 or int64.")
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device} and the operands on {device}; move it there.")

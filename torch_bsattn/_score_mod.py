@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_bsattn._flex import record
-from torch_bsattn._operands import Operand
+from torch_bsattn._mask.flex import record
+from torch_bsattn._mask.operands import Operand
 
 
 def lower(

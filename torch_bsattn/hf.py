@@ -4,9 +4,9 @@ import functools as _functools
 import re as _re
 from typing import Any as _Any
 
-from torch_bsattn import _checks, _sharding
-from torch_bsattn._mask_inputs import AnyMask as _AnyMask
-from torch_bsattn._mask_inputs import as_mask as _as_mask
+from torch_bsattn._attention import placement, validation
+from torch_bsattn._mask.conversions import AnyMask as _AnyMask
+from torch_bsattn._mask.conversions import as_mask as _as_mask
 
 __all__ = ["register"]
 
@@ -19,7 +19,7 @@ def register(
     name: str = "bsattn",
     backend: str = "auto",
     mesh: _Any = None,
-    partition_spec: _sharding.PartitionSpec | None = None,
+    partition_spec: placement.PartitionSpec | None = None,
 ) -> None:
     """Lets models be loaded with `attn_implementation=name`. Registering a name again replaces it.
 
@@ -40,8 +40,8 @@ def register(
             f"transformers gives the name {name!r} a meaning of its own, or cannot take it; pass one of letters, "
             'digits, "_" and "-", such as "bsattn_window".'
         )
-    _checks.check_backend(backend)
-    _sharding.check_arguments(mesh, partition_spec)
+    validation.check_backend(backend)
+    placement.check_arguments(mesh, partition_spec)
     pattern = _as_mask(mask)
     try:
         from transformers import AttentionInterface, AttentionMaskInterface

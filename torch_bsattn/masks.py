@@ -4,10 +4,11 @@ from collections.abc import Callable as _Callable
 
 import torch as _torch
 
-from torch_bsattn import _arguments, _operands, _routing
-from torch_bsattn._flex import record as _record
-from torch_bsattn._mask import Mask as _Mask
-from torch_bsattn._operands import Operand as _Operand
+from torch_bsattn import _checks
+from torch_bsattn._mask import operands, topk
+from torch_bsattn._mask.flex import record as _record
+from torch_bsattn._mask.mask import Mask as _Mask
+from torch_bsattn._mask.operands import Operand as _Operand
 
 __all__ = [
     "bigbird",
@@ -32,7 +33,7 @@ def causal() -> _Mask:
 
 def sliding_window(*, left: int, right: int = 0) -> _Mask:
     """`q - left <= kv <= q + right`: with `left=1023`, a query sees itself and the 1023 keys before it."""
-    left, right = _arguments.integer("left", left), _arguments.integer("right", right)
+    left, right = _checks.integer("left", left), _checks.integer("right", right)
     last = f'["add", "q", {min(right, _ENDLESS)}]' if right else '"q"'
     return _Mask(
         f"sliding_window(left={left}, right={right})",
@@ -43,7 +44,7 @@ def sliding_window(*, left: int, right: int = 0) -> _Mask:
 def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
     """The query or the key is global: among the first `count` tokens, or True in a bool [L] or [B, L]."""
     if not isinstance(count_or_bool_tensor, _torch.Tensor):
-        count = _arguments.integer("the count of global tokens", count_or_bool_tensor)
+        count = _checks.integer("the count of global tokens", count_or_bool_tensor)
         end = min(count, _ENDLESS)
         source = f'["or", ["lt", "q", {end}], ["lt", "kv", {end}]]' if count else "false"
         return _Mask(f"global_tokens({count})", source)
@@ -57,7 +58,7 @@ def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
     return _Mask(
         "global_tokens(flags)",
         f'["spans", ["size", 0, -1], {either}]',
-        (_Operand(flags, "global_tokens' tensor", _axes(flags, "both"), _operands.copied),),
+        (_Operand(flags, "global_tokens' tensor", _axes(flags, "both"), operands.copied),),
     )
 
 
@@ -69,7 +70,7 @@ def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
     ids = _per_token("documents' ids", ids, "integer")
     keys = ids if kv_ids is None else _per_token("documents' kv_ids", kv_ids, "integer")
     wide = ids.dtype == _torch.int64 or keys.dtype == _torch.int64
-    convert = _operands.as_two_words if wide else _operands.as_one_word
+    convert = operands.as_two_words if wide else operands.as_one_word
     operands: tuple[_Operand, ...] = (
         _Operand(ids, "documents' ids", _axes(ids, "both" if kv_ids is None else "q"), convert),
     )
@@ -87,7 +88,7 @@ def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
 def key_padding(valid: _torch.Tensor) -> _Mask:
     """Only keys that are True in `valid`, a bool [B, Lkv] or [Lkv]."""
     valid = _per_token("key_padding's valid", valid, "bool")
-    operand = _Operand(valid, "key_padding's valid", _axes(valid, "kv"), _operands.copied)
+    operand = _Operand(valid, "key_padding's valid", _axes(valid, "kv"), operands.copied)
     return _Mask("key_padding(valid)", _token(0, valid, "kv"), (operand,))
 
 
@@ -98,11 +99,11 @@ def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Ma
     side may be short.
     """
     shapes = "[q_blocks, kv_blocks], after [heads] or [batch, heads] if they differ"
-    layout = _arguments.tensor("layout", layout, "bool", (2, 3, 4), shapes)
-    sizes = _arguments.block_sizes(block_size)
+    layout = _checks.tensor("layout", layout, "bool", (2, 3, 4), shapes)
+    sizes = _checks.block_sizes(block_size)
     axes = ("batch", "heads", "q", "kv")[4 - layout.dim() :]
-    operand = _Operand(layout, "from_blocks' layout", axes, _operands.copied, sizes)
-    return _Mask(f"from_blocks(layout, {block_size})", _operands.block_lookup("0", layout.dim(), sizes), (operand,))
+    operand = _Operand(layout, "from_blocks' layout", axes, operands.copied, sizes)
+    return _Mask(f"from_blocks(layout, {block_size})", operands.block_lookup("0", layout.dim(), sizes), (operand,))
 
 
 def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
@@ -112,9 +113,9 @@ def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]
     that is no block's, is unused.
     """
     shapes = "[q_blocks, k], after [heads] or [batch, heads] if they differ"
-    indices = _arguments.tensor("indices", indices, "integer", (2, 3, 4), shapes)
-    source, operand = _operands.listed_blocks(
-        indices, "from_block_indices' indices", _arguments.block_sizes(block_size)
+    indices = _checks.tensor("indices", indices, "integer", (2, 3, 4), shapes)
+    source, operand = operands.listed_blocks(
+        indices, "from_block_indices' indices", _checks.block_sizes(block_size)
     )
     return _Mask(f"from_block_indices(indices, {block_size})", source, (operand,))
 
@@ -126,10 +127,10 @@ def topk_blocks(query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size:
     query block's first query instead, and only earlier blocks compete; and-ed with `causal()`, no output then
     depends on a later token. The choice is made here, on the tensors' device, and has no gradient.
     """
-    k, block_size = _arguments.integer("k", k), _arguments.integer("block_size", block_size, 1)
-    indices = _routing.best_blocks(query, key, k, min(block_size, _ENDLESS), _arguments.flag("causal", causal))
+    k, block_size = _checks.integer("k", k), _checks.integer("block_size", block_size, 1)
+    indices = topk.best_blocks(query, key, k, min(block_size, _ENDLESS), _checks.flag("causal", causal))
     lengths = (query.shape[2], key.shape[2])
-    source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
+    source, operand = operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
     return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,))
 
 
@@ -151,21 +152,21 @@ def bigbird(*, block_size: int, window_blocks: int, global_blocks: int, random_b
     `global_blocks`, which also see everything, and `random_blocks` others. These depend only on `seed` and
     the lengths, in every version of this library.
     """
-    block_size = _arguments.integer("block_size", block_size, 1)
-    window = _arguments.integer("window_blocks", window_blocks)
-    leading = _arguments.integer("global_blocks", global_blocks)
-    random = _arguments.integer("random_blocks", random_blocks)
-    seed = _arguments.integer("seed", seed, None)
+    block_size = _checks.integer("block_size", block_size, 1)
+    window = _checks.integer("window_blocks", window_blocks)
+    leading = _checks.integer("global_blocks", global_blocks)
+    random = _checks.integer("random_blocks", random_blocks)
+    seed = _checks.integer("seed", seed, None)
     counts = ", ".join([f"{min(count, _ENDLESS)}" for count in (block_size, window, leading, random)])
     return _Mask(
         f"bigbird(block_size={block_size}, window_blocks={window}, global_blocks={leading}, "
         f"random_blocks={random}, seed={seed})",
-        _operands.block_lookup(f'["bigbird", {counts}, {seed}]', 2, (block_size, block_size)),
+        operands.block_lookup(f'["bigbird", {counts}, {seed}]', 2, (block_size, block_size)),
     )
 
 
 def _per_token(name: str, value: object, kind: str) -> _torch.Tensor:
-    return _arguments.tensor(name, value, kind, (1, 2), "[length] or [batch, length]")
+    return _checks.tensor(name, value, kind, (1, 2), "[length] or [batch, length]")
 
 
 def _axes(per_token: _torch.Tensor, side: str) -> tuple[str, ...]:

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn import masks
-from torch_bsattn._functional import block_sparse_attention, intersect
+from torch_bsattn._attention.calls import block_sparse_attention, intersect
 from torch_bsattn._hf import caller, hybrids, tensor_mask
 from torch_bsattn._hf.model_mask import ModelMask
 from torch_bsattn._hf.pattern import Pattern
 from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate
-from torch_bsattn._mask import Mask
+from torch_bsattn._mask.mask import Mask
 
 # Arguments of transformers' layers that change the result, and what each asks for.
 _UNSUPPORTED = {

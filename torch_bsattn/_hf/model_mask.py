@@ -17,7 +17,7 @@ from torch_bsattn import masks
 from torch_bsattn._hf import caller
 from torch_bsattn._hf.pattern import Pattern
 from torch_bsattn._hf.tokens import Tokens, locate
-from torch_bsattn._mask import Mask
+from torch_bsattn._mask.mask import Mask
 
 _EVERYTHING = Mask("everything", "true")
 _NOT_A_TENSOR = (

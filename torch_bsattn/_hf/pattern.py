@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_bsattn._mask import Mask
-from torch_bsattn._operands import Operand, copied
+from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Operand, copied
 
 _SIDES = ("q", "kv")  # their positions are operands 0 and 1, before the mask's own
 _TOKEN_AXES = {"q": 0, "q?": 0, "kv": 1, "kv?": 1, "both": 1}  # which block size each goes by

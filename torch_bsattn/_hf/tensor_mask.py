@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_bsattn._mask import Mask
-from torch_bsattn._mask_inputs import as_mask
+from torch_bsattn._mask.conversions import as_mask
+from torch_bsattn._mask.mask import Mask
 
 _MASKED = -1e4  # the mildest value that any model adds to a score in order to mask it
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_bsattn._mask import Mask
+from torch_bsattn._mask.mask import Mask
 from torch_bsattn._transports.labels import as_int64
 
 _SMALLEST_BUCKET = 128

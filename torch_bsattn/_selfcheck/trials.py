@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn import masks
-from torch_bsattn._functional import block_sparse_attention
-from torch_bsattn._mask import Mask
+from torch_bsattn._attention.calls import block_sparse_attention
+from torch_bsattn._mask.mask import Mask
 from torch_bsattn._selfcheck.machine import Machine
 from torch_bsattn._transports.labels import stored_dtype
 

@@ -1,0 +1,1 @@
+"""What the benchmarks time: our kernels and their peers."""

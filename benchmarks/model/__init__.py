@@ -1,0 +1,1 @@
+"""The modelled time of a TPU program, from the compiler's schedule."""

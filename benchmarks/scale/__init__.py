@@ -1,0 +1,1 @@
+"""How memory and compile time grow with the length and with the chips."""

@@ -1,0 +1,27 @@
+"""The table of backends, and the choice among them."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from jax_kernels.target import Target
+
+# name: (package, the platform that it is tuned for)
+BACKENDS = {
+    "pallas_tpu": ("jax_kernels.backends.tpu", "tpu"),
+    "pallas_gpu": ("jax_kernels.backends.gpu", "cuda"),
+    "xla": ("jax_kernels.backends.xla", "cpu"),
+}
+
+
+def name(backend: str, target: Target) -> str:
+    """With "auto", that of the backend tuned for the target."""
+    if backend != "auto":
+        return backend
+    return next((name for name, (_, home) in BACKENDS.items() if home == target.platform), "xla")
+
+
+def load(backend: str, target: Target, module: str) -> ModuleType:
+    """One module of a backend, such as "attention"."""
+    return importlib.import_module(f"{BACKENDS[name(backend, target)][0]}.{module}")

@@ -1,0 +1,149 @@
+"""Attention on a GPU, in FlashAttention-2's arrangement, over non-empty tiles alone.
+
+The backward is two kernels, one for each side. That works the scores out twice, but no two programs write
+one element, so it needs no atomics and gives the same bits on every run.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_kernels.backends import softmax
+from jax_kernels.backends.gpu.launch import Span, read, side_for, whole, write
+from jax_kernels.backends.gpu.walk import Program, Step, Walk
+from jax_kernels.backends.softmax import Running, matmul
+from jax_kernels.expr.nodes import Array
+from jax_kernels.problem import Problem
+
+
+def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> list[Array]:
+    inputs = {"query": query, "key": key, "value": value} | ({} if sinks is None else {"sinks": sinks})
+    statistic = jax.ShapeDtypeStruct(query.shape[:3], jnp.float32)
+    out = jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype)
+    outputs = {"out": out, "row_max": statistic, "row_sum": statistic}
+    return Walk(problem, "forward", "q", key, value).run(
+        _forward_kernel, inputs, outputs, key.shape[3] + value.shape[3]
+    )
+
+
+def backward(
+    problem: Problem,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    row_max: Array,
+    row_sum: Array,
+    d_out: Array,
+    d_lse: Array,
+) -> tuple[Array, ...]:
+    inputs = {"query": query, "key": key, "value": value, "d_out": d_out, "row_max": row_max}
+    d_query, factor, delta = Walk(problem, "d_query", "q", key, value).run(
+        _d_query_kernel,
+        inputs | {"out": out, "row_sum": row_sum, "d_lse": d_lse},
+        {"d_query": _like(query), "factor": _like(row_sum), "delta": _like(row_sum)},
+        2 * key.shape[3] + value.shape[3],
+    )
+    d_key, d_value = Walk(problem, "d_key_value", "kv", key, value).run(
+        _d_key_value_kernel,
+        inputs | {"factor": factor, "delta": delta},
+        {"d_key": _like(key), "d_value": _like(value)},
+        2 * key.shape[3] + 2 * value.shape[3],
+    )
+    return d_query, d_key, d_value
+
+
+def _forward_kernel(program: Program, refs: SimpleNamespace) -> None:
+    terms, own = program.terms, (program.example, program.head, program.tokens)
+    kv_head = lax.div(program.head, np.int32(program.group))
+    query = _vectors(refs.query, *own)
+
+    def accumulate(step: Step, state: tuple[Running, Array]) -> tuple[Running, Array]:
+        running, total = state
+        key, value = (_vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
+        logits = softmax.logits(terms, step.leaf, matmul(query, key, (1, 1)), step.allowed)
+        running, weights, decay = softmax.advance(terms, running, logits, axis=1)
+        (weights,) = softmax.dropped(terms, step.leaf, weights)
+        return running, decay * total + matmul(weights.astype(value.dtype), step.visible(terms, value), (1, 0))
+
+    sink = refs.sinks[program.head] if hasattr(refs, "sinks") else -jnp.inf
+    running = softmax.begin(terms, jnp.full((program.tokens.size, 1), sink, jnp.float32))
+    running, total = program.each_step(program.head, accumulate, (running, _zeros(program, refs.out)))
+    _write_vectors(refs.out, total * softmax.normaliser(running.row_sum), *own)
+    write(refs.row_max, running.row_max.sum(1), *own)
+    write(refs.row_sum, running.row_sum.sum(1), *own)
+
+
+def _d_query_kernel(program: Program, refs: SimpleNamespace) -> None:
+    """It also leaves each query's `factor` and `delta` for the keys' kernel."""
+    terms, own = program.terms, (program.example, program.head, program.tokens)
+    kv_head = lax.div(program.head, np.int32(program.group))
+    query, out, d_out = (_vectors(ref, *own) for ref in (refs.query, refs.out, refs.d_out))
+    row_max, factor = read(refs.row_max, *own), softmax.normaliser(read(refs.row_sum, *own))
+    if out.dtype == jnp.float32:
+        delta = softmax.diagonal(matmul(d_out, out, (1, 1)), axis=1).sum(1)
+    else:
+        delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(1)
+    delta -= read(refs.d_lse, *own)
+    write(refs.factor, factor, *own)
+    write(refs.delta, delta, *own)
+
+    def accumulate(step: Step, total: Array) -> Array:
+        key, value = (_vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
+        products, d_weights = matmul(query, key, (1, 1)), matmul(d_out, value, (1, 1))
+        _, d_scores = softmax.gradients(
+            terms, step.leaf, products, step.allowed, d_weights, row_max[:, None], factor[:, None], delta[:, None]
+        )
+        return total + matmul(d_scores.astype(key.dtype), step.visible(terms, key), (1, 0))
+
+    total = program.each_step(program.head, accumulate, _zeros(program, refs.d_query))
+    _write_vectors(refs.d_query, total * terms.scale, *own)
+
+
+def _d_key_value_kernel(program: Program, refs: SimpleNamespace) -> None:
+    terms, own = program.terms, (program.example, program.head, program.tokens)
+    key, value = _vectors(refs.key, *own), _vectors(refs.value, *own)
+
+    def accumulate(head: Array, step: Step, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        at = (program.example, head, step.tokens)
+        query, d_out = _vectors(refs.query, *at), _vectors(refs.d_out, *at)
+        statistics = [read(ref, *at)[None] for ref in (refs.row_max, refs.factor, refs.delta)]
+        products, d_weights = matmul(key, query, (1, 1)), matmul(value, d_out, (1, 1))
+        weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
+        return (
+            totals[0] + matmul(d_scores.astype(query.dtype), query, (1, 0)),
+            totals[1] + matmul(weights.astype(d_out.dtype), d_out, (1, 0)),
+        )
+
+    def add_head(member: Any, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        head = program.head * program.group + member
+        return program.each_step(head, functools.partial(accumulate, head), totals)
+
+    zeros = _zeros(program, refs.d_key), _zeros(program, refs.d_value)
+    d_key, d_value = add_head(0, zeros) if program.group == 1 else lax.fori_loop(0, program.group, add_head, zeros)
+    _write_vectors(refs.d_key, d_key * terms.scale, *own)
+    _write_vectors(refs.d_value, d_value, *own)
+
+
+def _like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _zeros(program: Program, ref: Any) -> Array:
+    return jnp.zeros((program.tokens.size, side_for(ref.shape[3])), jnp.float32)
+
+
+def _vectors(ref: Any, example: Array, head: Array, tokens: Span) -> Array:
+    """[tokens, width] of a [B, H, L, D] array, with zeros past its ends."""
+    return read(ref, example, head, tokens, whole(ref.shape[3]))
+
+
+def _write_vectors(ref: Any, tile: Array, example: Array, head: Array, tokens: Span) -> None:
+    write(ref, tile, example, head, tokens, whole(ref.shape[3]))

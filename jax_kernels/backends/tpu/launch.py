@@ -1,0 +1,190 @@
+"""What the forward and backward launches share: the plan, the grid, and how blocks are fetched.
+
+The grid is (example and key head, stack of query heads, block-COO step). Arrays have examples and heads on
+one axis, and tokens on two: [heads, strips or tiles, 128, width], or [heads, strips, 1, 128] for statistics.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jax_kernels.backends.tpu import budget, grid, ladder, pair_tables
+from jax_kernels.backends.tpu.tiling import CELL, Tiling
+from jax_kernels.expr import features
+from jax_kernels.expr.nodes import Array, namespace
+from jax_kernels.expr.scope import bytes_of, pad_to_multiple
+from jax_kernels.plan import typical
+from jax_kernels.plan.planner import plan
+from jax_kernels.problem import Problem
+
+
+class Block(NamedTuple):
+    array: Any  # a ShapeDtypeStruct for an output
+    spec: Any  # its pl.BlockSpec
+
+
+class _Place(NamedTuple):
+    """Where a grid step is, in units of blocks."""
+
+    key_head: Array  # over all examples
+    stack: Array  # likewise
+    chunk: Array
+    band: Array
+    page: Array
+
+
+class Launch:
+    def __init__(self, problem: Problem, tiling: Tiling, group: int) -> None:
+        self.tiling = tiling
+        self.scope = scope = problem.scope
+        self.target = problem.target
+        self._key_heads = scope.heads // group
+        self._stacks = group // tiling.row.stack
+
+        mask, *others = problem.terms.exprs
+        schedule = plan(mask, scope, problem.target, tiling.row.q_tile, CELL, tiling.chunk_tiles)
+        self._grid = grid.lay_out(schedule, tiling.band_rows)
+        self.stride = self._grid.stride
+        self._chunks = schedule.count.shape[2]
+        self.is_chunked = self._chunks > 1
+        self._pairs = typical.scheduled_pairs(mask, scope, tiling.row.q_tile, CELL)
+        self.clear_slots: dict[int, int] = {}  # of each masked size; known only for a plan made on the host
+        if mask.is_static:
+            lists = ladder.abreast(schedule.full, schedule.count, tiling.row.abreast)
+            self.clear_slots = tiling.ladder.clear_slots(*lists)
+        tables = pair_tables.build(mask, scope, tiling.row.q_tile)
+        cut = features.cut([tables.mask, *others], scope, tiling.row.q_multiple, CELL)
+        self.terms = problem.terms.with_exprs(*cut.exprs)
+        self._mask_blocks = dict(self._blocks_of_mask(tables, cut))
+
+    def per_query(self, array: Any) -> Block:
+        shape = (self.tiling.row.stack, self.tiling.band_strips, *array.shape[2:])
+        return Block(array, self._spec(shape, lambda at: (at.stack, at.band, 0, 0)))
+
+    def per_key(self, array: Any) -> Block:
+        shape = (None, self.tiling.chunk_tiles, *array.shape[2:])
+        return Block(array, self._spec(shape, lambda at: (at.key_head, at.chunk, 0, 0)))
+
+    def per_strip_scratch(self, height: int) -> Any:
+        return pltpu.VMEM((self.tiling.row.stack, self.tiling.band_strips, height, CELL), jnp.float32)
+
+    def run(
+        self,
+        kernel: Callable[[Launch, SimpleNamespace], None],
+        inputs: Mapping[str, Block],
+        outputs: Mapping[str, Block],
+        scratch: Mapping[str, Any],
+        *,
+        name: str,
+        sums_over_queries: bool,
+        summed_widths: int,
+    ) -> list[Array]:
+        """Calls `kernel(self, refs)`; `refs` has the blocks and the scratch by name, and `chunk` and `band`.
+
+        With several chunks there is a launch for each, and it updates the outputs in place: for an output
+        `x` the input `x_before` gives its first value, and shows the kernel what the last launch left. Within
+        one launch a chip would fetch such a block before it was written.
+
+        `summed_widths` is that of all the products that the kernel takes for a pair.
+        """
+        inputs = {**self._mask_blocks, **inputs}
+        names = [*inputs, *outputs, *scratch]
+        carried = [f"{output}_before" for output in outputs] if self.is_chunked else []
+        estimate = self._estimate([*inputs.values(), *outputs.values()], summed_widths)
+
+        def body(chunk: Any, band: Any, page: Any, *refs: Any) -> None:
+            named = dict(zip(names, refs, strict=True))
+            kernel(self, SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **named))
+
+        def one_chunk(before: list[Array], at: grid.Coordinates) -> tuple[list[Array], None]:
+            arrays = {key: block.array for key, block in inputs.items()} | dict(zip(carried, before, strict=True))
+            inner = "arbitrary" if sums_over_queries or self.is_chunked else "parallel"
+            call = pl.pallas_call(
+                body,
+                grid_spec=pltpu.PrefetchScalarGridSpec(
+                    num_scalar_prefetch=3,
+                    grid=(self.scope.batch * self._key_heads, self._stacks, at.steps),
+                    in_specs=[block.spec for block in inputs.values()],
+                    out_specs=[block.spec for block in outputs.values()],
+                    scratch_shapes=list(scratch.values()),
+                ),
+                out_shape=[like(x) for x in before] or [block.array for block in outputs.values()],
+                input_output_aliases={3 + names.index(key): i for i, key in enumerate(carried)},
+                compiler_params=pltpu.CompilerParams(
+                    dimension_semantics=("parallel", inner, inner),  # type: ignore[arg-type]
+                    vmem_limit_bytes=budget.vmem_limit(self.target.chip),
+                    disable_bounds_checks=True,  # the planner writes only valid tiles, whatever the mask holds
+                ),
+                interpret=self.target.interpret("tpu"),
+                cost_estimate=estimate,
+                name=name,
+            )
+            return list(call(at.chunk, at.band, at.page, *arrays.values())), None
+
+        coordinates = self._grid.coordinates
+        if self.is_chunked:
+            # In whole blocks, since the strict interpreter cannot write a short last block in place.
+            pairs = zip(carried, outputs.values(), strict=True)
+            first = [pad_to_multiple(inputs[key].array, out.spec.block_shape[1], axis=1) for key, out in pairs]
+            results = lax.scan(one_chunk, first, coordinates)[0]
+            return [result[:, : block.array.shape[1]] for result, block in zip(results, outputs.values(), strict=True)]
+        only = grid.Coordinates(*(x[0] for x in coordinates))
+        return one_chunk([], only._replace(steps=len(only.band)))[0]
+
+    def _estimate(self, blocks: list[Block], summed_widths: int) -> pl.CostEstimate:
+        """Of the mean launch, so that XLA can hide collectives behind it. Each array is taken to move once in all."""
+        pairs = self._pairs // self._chunks
+        moved = bytes_of(*(block.array for block in blocks if block.spec.block_shape)) // self._chunks
+        return pl.CostEstimate(flops=2 * pairs * summed_widths, transcendentals=pairs, bytes_accessed=moved)
+
+    def _spec(self, shape: tuple[int | None, ...], index: Callable[[_Place], Any], **options: Any) -> pl.BlockSpec:
+        def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, page: Any) -> Any:
+            return index(_Place(key_head, key_head * self._stacks + stack, chunk[0], band[step], page[step]))
+
+        return pl.BlockSpec(shape, index_map, **options)
+
+    def _per_group(self, array: Array, shape: tuple[int, ...], index: Callable[[_Place], Any], **options: Any) -> Block:
+        """For [B or 1, H or 1, ...]. The kernel sees [heads of the stack or 1, *shape]."""
+        per_example, per_head = (size > 1 for size in array.shape[:2])
+
+        def grouped(at: _Place) -> Any:
+            example = lax.div(at.key_head, self._key_heads) if per_example else 0
+            return example, lax.rem(at.stack, self._key_heads * self._stacks) if per_head else 0, *index(at)
+
+        return Block(array, self._spec((None, self.tiling.row.stack if per_head else 1, *shape), grouped, **options))
+
+    def _blocks_of_mask(self, tables: pair_tables.Tables, cut: features.Cut) -> Any:
+        strips, tiles = self.tiling.band_strips, self.tiling.chunk_tiles
+        in_smem = partial(self._per_group, memory_space=pltpu.SMEM)
+        pages = self._grid.pages
+        yield "page", in_smem(pages, (1, *pages.shape[3:]), lambda at: (at.page, 0, 0))
+        if cut.q is not None:
+            yield "q_features", self._features(cut.q, strips, lambda at: (at.band, 0, 0))
+        if cut.kv is not None:
+            yield "kv_features", self._features(cut.kv, tiles, lambda at: (at.chunk, 0, 0))
+        if tables.words is not None:
+            words = pad_to_multiple(pad_to_multiple(tables.words, strips, axis=2), tiles, axis=4)
+            words = words.reshape(*words.shape[:2], -1, strips * words.shape[3], words.shape[4] // tiles, tiles)
+            words = namespace(words).swapaxes(words, 3, 4)
+            words = words.reshape(*words.shape[:4], 1, -1)  # [B, H, bands, chunks, 1, strips * words * tiles]
+            yield "words", in_smem(words, (1, 1, *words.shape[4:]), lambda at: (at.band, at.chunk, 0, 0))
+        if tables.bits is not None:
+            shape = (strips, tiles, *tables.bits.shape[4:])
+            yield "bits", self._per_group(tables.bits, shape, lambda at: (at.band, at.chunk, 0, 0))
+
+    def _features(self, array: Array, count: int, index: Callable[[_Place], Any]) -> Block:
+        by_cell = jnp.swapaxes(array.reshape(*array.shape[:3], -1, CELL), 2, 3)
+        return self._per_group(by_cell, (count, *by_cell.shape[3:]), index)
+
+
+def like(array: Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, dtype or array.dtype)

@@ -1,0 +1,106 @@
+"""Attention in plain XLA: an online softmax over each row's non-empty tiles, and a one-pass backward."""
+
+from __future__ import annotations
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_kernels.backends import softmax
+from jax_kernels.backends.softmax import Running, matmul
+from jax_kernels.backends.xla.walk import Row, Step, Walk
+from jax_kernels.expr.nodes import Array
+from jax_kernels.problem import Problem
+
+_FOLDS = 8
+
+
+def _folded_max(logits: Array, axis: int, keepdims: bool) -> Array:
+    """Folds the keys first, since XLA:CPU vectorises a select and not a reduction. A NaN may get lost here,
+    and still reaches the result through its own weight."""
+    if logits.shape[axis] % _FOLDS == 0:
+        logits = functools.reduce(lambda a, b: jnp.where(a > b, a, b), jnp.split(logits, _FOLDS, axis))
+    return logits.max(axis, keepdims=keepdims)
+
+
+def _by_token(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, ...]:
+    walk = Walk(problem, key.shape[1])
+    terms, size = walk.terms, walk.size
+    queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
+
+    def one_row(row: Row, results: tuple[Array, ...]) -> tuple[Array, ...]:
+        q = row.read(queries)
+
+        def accumulate(step: Step, state: tuple[Running, Array]) -> tuple[Running, Array]:
+            running, total = state
+            products = row.by_head(matmul(q, step.read(keys), (2, 2), batch=1))
+            logits = softmax.logits(terms, step.leaf, products, step.allowed)
+            running, weights, decay = softmax.advance(terms, running, logits, -1, _folded_max)
+            (weights,) = softmax.dropped(terms, step.leaf, weights)
+            update = matmul(row.stacked(weights), step.read_visible(values), (2, 1), batch=1)
+            return running, row.stacked(decay) * total + update
+
+        sink = -jnp.inf if sinks is None else sinks[row.heads % len(sinks), None, None]
+        running = softmax.begin(terms, jnp.full((size.heads, size.q_tile, 1), sink, jnp.float32))
+        total = jnp.zeros((*q.shape[:2], value.shape[3]), jnp.float32)
+        running, total = row.each_step(accumulate, (running, total))
+        return tuple(map(row.write, results, (total * row.stacked(softmax.normaliser(running.row_sum)), *running)))
+
+    statistic = walk.blank_rows(1, np.dtype(np.float32))
+    blank = walk.blank_rows(value.shape[3], query.dtype), statistic, statistic
+    out, row_max, row_sum = map(walk.from_rows, walk.each_row(one_row, blank))
+    return out, row_max[..., 0], row_sum[..., 0]
+
+
+def backward(
+    problem: Problem,
+    query: Array,
+    key: Array,
+    value: Array,
+    out: Array,
+    row_max: Array,
+    row_sum: Array,
+    d_out: Array,
+    d_lse: Array,
+) -> tuple[Array, ...]:
+    walk = Walk(problem, key.shape[1])
+    terms = walk.terms
+    keys, values = _by_token(key), _by_token(value)
+    queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
+    maxima = walk.to_rows(row_max, np.inf)  # so that a padded query has no weights
+    factors = walk.to_rows(softmax.normaliser(row_sum))
+
+    def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+        q, do = row.read(queries), row.read(d_outs)
+        q_columns, do_columns = q.mT, do.mT  # Eigen is far slower if it must transpose the scores
+        own_products = matmul(row.by_head(do), row.by_head(row.read(outs)), (2, 2), batch=1)
+        delta = softmax.diagonal(own_products, axis=2) - row.by_head(row.read(d_lses))
+        statistics = row.by_head(row.read(maxima)), row.by_head(row.read(factors)), delta
+
+        def accumulate(step: Step, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            dq, d_keys, d_values = state
+            k, v = step.read_visible(keys), step.read(values)
+            products, d_weights = (row.by_head(matmul(a, b, (2, 2), batch=1)) for a, b in ((q, k), (do, v)))
+            weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
+            weights, d_products = row.stacked(weights), row.stacked(d_scores * terms.scale)
+            return (
+                dq + matmul(d_products, k, (2, 1), batch=1),
+                step.add(d_keys, matmul(q_columns, d_products, (2, 1), batch=1)),
+                step.add(d_values, matmul(do_columns, weights, (2, 1), batch=1)),
+            )
+
+        dq, d_keys, d_values = row.each_step(accumulate, (jnp.zeros_like(q), *grads[1:]))
+        return row.write(grads[0], dq), d_keys, d_values
+
+    blank = jnp.zeros_like(queries), *(jnp.zeros(x.shape, jnp.float32) for x in (keys, values))
+    d_queries, d_keys, d_values = walk.each_row(one_row, blank)
+    return (
+        walk.from_rows(d_queries),
+        d_keys.reshape(key.shape).astype(key.dtype),
+        d_values.reshape(value.shape).astype(value.dtype),
+    )

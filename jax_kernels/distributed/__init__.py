@@ -1,0 +1,1 @@
+"""Attention over several devices: shards, and the exchanges between them."""

@@ -1,0 +1,139 @@
+"""One shard's part of a problem: the same expressions at its own positions, over its slices of the tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jax_kernels.distributed import exchanges, reach
+from jax_kernels.distributed.exchanges import Gathered, Halo, Own
+from jax_kernels.expr.nodes import KV, Array, Expr, apply, constant, rewrite
+from jax_kernels.expr.scope import Scope
+from jax_kernels.plan import hidden
+from jax_kernels.problem import Problem
+
+MESH_AXIS = {"b": "batch", "h": "heads", "q": exchanges.AXIS, "kv": exchanges.AXIS}
+
+
+class Shards(NamedTuple):
+    """The mesh, by what its axes divide. Devices are numbered along it in row-major order."""
+
+    batch: int
+    heads: int
+    sequence: int
+    copies: int
+
+
+class _Axis(NamedTuple):
+    side: str
+    number: int
+    block: int  # positions in one element; 0 if there is one element for each shard
+
+
+class _Slice(NamedTuple):
+    """A table of which a shard needs, along some axes, only what goes with its view."""
+
+    table: int
+    axes: tuple[_Axis, ...]
+
+    @property
+    def sharded(self) -> tuple[_Axis, ...]:
+        """The mesh has one axis for both sides, so a table of pairs comes with every key."""
+        has_queries = any(axis.side == "q" for axis in self.axes)
+        return tuple(axis for axis in self.axes if not (has_queries and axis.side == "kv"))
+
+
+class Partition:
+    """Made from the whole problem, so that sizes, derived tables and dropout are those of an unsharded call.
+
+    A table that is read at a shard's own positions is sliced, which costs no collective if it is sharded like
+    the queries, and no gather. Any other is read whole, at global positions.
+    """
+
+    def __init__(self, whole: Problem, shards: Shards) -> None:
+        self._target, scope = whole.target, whole.scope
+        self.queries, self.keys = reach.choose(whole.terms.mask, scope, shards.sequence)
+        self._routes = {
+            "b": Own(shards.batch, scope.batch // shards.batch),
+            "h": Own(shards.heads, scope.heads // shards.heads),
+            "q": self.queries,
+            "kv": self.keys,
+        }
+        self._tables = list(scope.tables)
+        self._slices: list[_Slice] = []
+        self._likely: dict[Expr, Expr] = {}
+        self._shard = {side: self._shard_number(side) for side in ("b", "h", "q")}
+        self._shard["kv"] = self._shard["q"]
+        mask, *others = (rewrite(expr, self._on_shard) for expr in whole.terms.exprs)
+        mask = apply("and", mask, self.keys.exists(KV, self._shard["kv"]))
+        self._terms = whole.terms.with_exprs(mask, *others)
+        self._hides_no_key = hidden.holds_on_the_diagonal(whole.terms.mask, scope)
+
+    def inputs(self) -> tuple[list[Array | None], list[PartitionSpec]]:
+        """The tables to hand to `shard_map`, and how. A constant that is needed whole stays on the host."""
+        tables, specs = [], []
+        for piece in self._slices:
+            table = self._tables[piece.table]
+            names = {axis.number: MESH_AXIS[axis.side] for axis in piece.sharded}
+            tables.append(None if self._is_constant(piece) else table)
+            specs.append(PartitionSpec(*map(names.get, range(table.ndim))))
+        return tables, specs
+
+    def problem(self, inputs: Sequence[Array | None], shard: Array) -> Problem:
+        """Inside `shard_map`, from its share of `inputs()` and its number along the sequence."""
+        tables = [
+            self._tables[piece.table] if table is None else self._view(piece, table, shard)
+            for piece, table in zip(self._slices, inputs, strict=True)
+        ]
+        batch, heads, q_len, kv_len = (route.length for route in self._routes.values())
+        scope = Scope(batch, heads, q_len, kv_len, tables, self._likely)
+        return Problem(self._terms, scope, self._target, self._hides_no_key)
+
+    def _view(self, piece: _Slice, table: Array, shard: Array) -> Array:
+        for axis in piece.axes:
+            route = self._routes[axis.side]
+            if axis not in piece.sharded:
+                assert isinstance(route, Halo)
+                table = route.cut(table, shard, axis.number, axis.block)
+            elif axis.block:
+                table = route.fetch(table, shard, axis.number, axis.block)
+        return table
+
+    def _shard_number(self, side: str) -> Expr:
+        """A sharded count, since `axis_index` would tie the program to the order of the devices."""
+        count = self._routes[side].count
+        self._tables.append(np.arange(count, dtype=np.int32))
+        number = self._take(_Slice(len(self._tables) - 1, (_Axis(side, 0, 0),)), (constant(0),))
+        self._likely[number] = constant(count - 1)
+        return number
+
+    def _on_shard(self, node: Expr) -> Expr | None:
+        if node.op in self._routes:
+            return self._routes[node.op].position(node, self._shard[node.op])
+        if not node.is_take:
+            return None
+        axes = tuple(axis for side in self._routes if (axis := self._sliced_axis(node, side)))
+        own = {axis.number for axis in axes}
+        indices = (arg if axis in own else rewrite(arg, self._on_shard) for axis, arg in enumerate(node.args))
+        return self._take(_Slice(node.value, axes), tuple(indices))
+
+    def _sliced_axis(self, take: Expr, side: str) -> _Axis | None:
+        route = self._routes[side]
+        if route.count == 1 or isinstance(route, Gathered):
+            return None
+        for axis, (index, size) in enumerate(zip(take.args, self._tables[take.value].shape, strict=True)):
+            block = reach.block_of(index, size, side, route.count * route.span)
+            if block and route.keeps_whole(block):
+                return _Axis(side, axis, block)
+        return None
+
+    def _take(self, piece: _Slice, indices: tuple[Expr, ...]) -> Expr:
+        if piece not in self._slices:
+            self._slices.append(piece)
+        return Expr("take_constant" if self._is_constant(piece) else "take", indices, self._slices.index(piece))
+
+    def _is_constant(self, piece: _Slice) -> bool:
+        return isinstance(self._tables[piece.table], np.ndarray) and not piece.axes

@@ -1,0 +1,58 @@
+"""Block layouts that are derived rather than given."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_kernels import limits
+from jax_kernels.expr.nodes import Array
+
+
+def listed(indices: Array, kv_blocks: int) -> Array:
+    """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
+    limits.check_table("a layout of blocks", math.prod(indices.shape[:-1]) * kv_blocks)
+
+    def compared(indices: Array) -> Array:
+        return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
+
+    def scattered(indices: Array) -> Array:
+        layout = jnp.zeros((*indices.shape[:-1], kv_blocks), bool)
+        rows = jnp.indices(indices.shape, jnp.int32, sparse=True)[:-1]
+        return layout.at[(*rows, indices)].set(True, mode="drop", wrap_negative_indices=False)
+
+    # A TPU scatters one element at a time. A CPU would store the comparisons, cubic in a BlockMask's blocks.
+    return lax.platform_dependent(indices, tpu=compared, default=scattered)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """One output of SplitMix64 for each state. Trained models depend on these bits: never change them."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def bigbird(
+    q_blocks: int, kv_blocks: int, window_blocks: int, global_blocks: int, random_blocks: int, seed: int
+) -> np.ndarray:
+    """bool [q_blocks, kv_blocks]. A row's random blocks are distinct, and outside its window and the globals."""
+    limits.check_table("BigBird's layout of blocks", q_blocks * kv_blocks)
+    rows, columns = np.arange(q_blocks), np.arange(kv_blocks)
+    first = rows[:, None] - window_blocks // 2
+    layout = (columns >= first) & (columns < first + window_blocks)
+    layout[:global_blocks] = True
+    layout[:, :global_blocks] = True
+
+    missing = np.minimum(random_blocks, kv_blocks - layout.sum(1))
+    state = _mix(_mix(np.array([seed % 2**64], np.uint64)) + rows.astype(np.uint64))
+    while missing.any():
+        state = _mix(state)
+        drawn = (state % np.uint64(kv_blocks)).astype(np.int64)
+        accepted = (missing > 0) & ~layout[rows, drawn]
+        layout[rows[accepted], drawn[accepted]] = True
+        missing -= accepted
+    return layout

@@ -1,0 +1,155 @@
+"""Interval arithmetic: bounds on an operation's result from bounds on its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_kernels.expr.nodes import OPERATIONS, Array
+
+_INT = np.iinfo(np.int32)
+_SAFE = np.float32(0.999 * _INT.max)
+
+
+class Interval(NamedTuple):
+    """For booleans, `low` says that all are true and `high` that some may be."""
+
+    low: Array
+    high: Array
+
+
+MAYBE = Interval(np.False_, np.True_)
+
+
+def _less(xp: Any, a: Interval, b: Interval) -> Interval:
+    # Each bound is a comparison that NaN fails, so a NaN gives MAYBE.
+    return Interval(OPERATIONS["lt"](xp, a.high, b.low), ~OPERATIONS["ge"](xp, a.low, b.high))
+
+
+def _at_most(xp: Any, a: Interval, b: Interval) -> Interval:
+    return Interval(OPERATIONS["le"](xp, a.high, b.low), ~OPERATIONS["gt"](xp, a.low, b.high))
+
+
+def _equal(xp: Any, a: Interval, b: Interval) -> Interval:
+    below, above = _at_most(xp, a, b), _at_most(xp, b, a)
+    return Interval(below.low & above.low, below.high & above.high)
+
+
+def _not(xp: Any, a: Interval) -> Interval:
+    return Interval(~a.high, ~a.low)
+
+
+def _extremes(xp: Any, op: str, a: Interval, b: Interval) -> Interval:
+    if op == "add":
+        return Interval(xp.add(a.low, b.low), xp.add(a.high, b.high))
+    if op == "sub":
+        return Interval(xp.subtract(a.low, b.high), xp.subtract(a.high, b.low))
+    w, x, y, z = (OPERATIONS[op](xp, left, right) for left in a for right in b)
+    return Interval(xp.minimum(xp.minimum(w, x), xp.minimum(y, z)), xp.maximum(xp.maximum(w, x), xp.maximum(y, z)))
+
+
+def _only_if(xp: Any, valid: Array, bounds: Interval) -> Interval:
+    """`bounds` where they are valid, and no knowledge elsewhere."""
+    low, high = (_INT.min, _INT.max) if bounds.low.dtype == np.int32 else (np.nan, np.nan)
+    kind = bounds.low.dtype.type
+    return Interval(xp.where(valid, bounds.low, kind(low)), xp.where(valid, bounds.high, kind(high)))
+
+
+def _arithmetic(op: str) -> Callable[..., Interval]:
+    def bound(xp: Any, a: Interval, b: Interval) -> Interval:
+        exact = _extremes(xp, op, a, b)
+        if exact.low.dtype != np.int32:  # an infinity may hide a NaN between the ends
+            return _only_if(xp, xp.isfinite(exact.low) & xp.isfinite(exact.high), exact)
+        rough = _extremes(xp, op, *(Interval(*(end.astype(np.float32) for end in x)) for x in (a, b)))
+        return _only_if(xp, (rough.low > -_SAFE) & (rough.high < _SAFE), exact)  # else it may have wrapped
+
+    return bound
+
+
+def _negative(xp: Any, a: Interval) -> Interval:
+    zero = a.low.dtype.type(0)
+    return _arithmetic("sub")(xp, Interval(zero, zero), a)
+
+
+def _absolute(xp: Any, a: Interval) -> Interval:
+    flipped = _negative(xp, a)
+    low = xp.maximum(xp.maximum(a.low, flipped.low), a.low.dtype.type(0))
+    bounds = Interval(low, xp.maximum(a.high, flipped.high))
+    return _only_if(xp, a.low > _INT.min, bounds) if low.dtype == np.int32 else bounds  # that one stays negative
+
+
+def _quotient(op: str) -> Callable[..., Interval]:
+    return lambda xp, a, b: _only_if(xp, b.low > 0, _extremes(xp, op, a, b))
+
+
+def _remainder(xp: Any, a: Interval, b: Interval) -> Interval | None:
+    if a.low.dtype != np.int32:
+        return None
+    turns = _extremes(xp, "floordiv", a, b)
+    unbroken = (b.low == b.high) & (turns.low == turns.high)
+    low, high = (OPERATIONS["mod"](xp, end, b.low) for end in a)
+    return _only_if(xp, b.low > 0, Interval(xp.where(unbroken, low, np.int32(0)), xp.where(unbroken, high, b.high - 1)))
+
+
+def _shift_right(xp: Any, a: Interval, b: Interval) -> Interval:
+    return _only_if(xp, (b.low >= 0) & (b.high < 32), _extremes(xp, "shr", a, b))
+
+
+def _where(xp: Any, condition: Interval, a: Interval, b: Interval) -> Interval:
+    def choose(left: Array, right: Array, either: Array) -> Array:
+        return xp.where(condition.low, left, xp.where(condition.high, either, right))
+
+    return Interval(choose(a.low, b.low, xp.minimum(a.low, b.low)), choose(a.high, b.high, xp.maximum(a.high, b.high)))
+
+
+def _rising(op: str) -> Callable[..., Interval]:
+    return lambda xp, *args: Interval(*(OPERATIONS[op](xp, *ends) for ends in zip(*args, strict=True)))
+
+
+def _logical(rule: Callable[..., Interval]) -> Callable[..., Interval | None]:
+    return lambda xp, *args: rule(xp, *args) if args[0].low.dtype == np.bool_ else None
+
+
+def _to_int(xp: Any, a: Interval) -> Interval:
+    cast = _rising("to_int")(xp, a)
+    return _only_if(xp, (a.low > -_SAFE) & (a.high < _SAFE), cast) if a.low.dtype == np.float32 else cast
+
+
+def _unequal(xp: Any, a: Interval, b: Interval) -> Interval:
+    return _not(xp, _equal(xp, a, b))
+
+
+_TESTS: dict[str, Callable[..., Interval]] = {
+    "lt": _less,
+    "le": _at_most,
+    "gt": lambda xp, a, b: _less(xp, b, a),
+    "ge": lambda xp, a, b: _at_most(xp, b, a),
+    "eq": _equal,
+    "ne": _unequal,
+}
+_RULES: dict[str, Callable[..., Interval | None]] = {
+    **_TESTS,
+    **{op: _arithmetic(op) for op in ("add", "sub", "mul")},
+    **{op: _quotient(op) for op in ("div", "floordiv")},
+    **{op: _rising(op) for op in ("min", "max", "floor", "to_float", "kept")},
+    **{op: _rising(op) for op in ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh")},  # inexact, so in no mask
+    **{op: _logical(_rising(op)) for op in ("and", "or")},
+    "xor": _logical(_unequal),
+    "not": _not,
+    "neg": _negative,
+    "abs": _absolute,
+    "mod": _remainder,
+    "shr": _shift_right,
+    "where": _where,
+    "to_int": _to_int,
+}
+
+
+def bound(xp: Any, op: str, *args: Interval | None) -> Interval | None:
+    """Bounds on the result, or None for a number of which nothing is known. A boolean always has bounds."""
+    if any(arg is None for arg in args):
+        return MAYBE if op in _TESTS else None
+    with np.errstate(all="ignore"):
+        return _RULES[op](xp, *args) if op in _RULES else None

@@ -1,0 +1,101 @@
+"""The sizes and tables that give an expression its values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_kernels.expr.nodes import Array, B, Expr, H, constant, evaluate, namespace
+
+
+@dataclass
+class Scope:
+    batch: int
+    heads: int  # of the query
+    q_len: int
+    kv_len: int
+    tables: list[Array] = field(default_factory=list)
+    likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
+
+    def length(self, side: str) -> int:
+        return self.q_len if side == "q" else self.kv_len
+
+    def groups(self, *exprs: Expr) -> tuple[int, int]:
+        """How many examples and heads the expressions tell apart."""
+        reads = frozenset().union(*(expr.reads for expr in exprs))
+        return self.batch if "b" in reads else 1, self.heads if "h" in reads else 1
+
+    def take(self, node: Expr, *indices: Array) -> Array:
+        table = self.tables[node.value]
+        xp = namespace(table, *indices)
+        clamped = tuple(xp.clip(i, 0, size - 1) for i, size in zip(indices, table.shape, strict=True))
+        return xp.asarray(table)[clamped]
+
+    def file(self, values: Array, side: str) -> Expr:
+        """Makes a table of [B or 1, H or 1, that side's tokens], and gives the expression that reads it."""
+        self.tables.append(values)
+        groups = (axis if size > 1 else constant(0) for axis, size in zip((B, H), values.shape, strict=False))
+        return Expr("take", (*groups, Expr(side)), len(self.tables) - 1)
+
+    def at(self, expr: Expr, positions: Mapping[str, Array], known: dict[Any, Array] | None = None) -> Array:
+        """The values at `positions`, arrays for "b", "h", "q" and "kv" that broadcast together."""
+
+        def leaf(node: Expr, *indices: Array) -> Array:
+            return self.take(node, *indices) if node.is_take else positions[node.op]
+
+        return evaluate(expr, leaf, known=known)
+
+    def per_token(self, expr: Expr, xp: Any) -> Array:
+        """The values of an expression that is not pairwise: [B or 1, H or 1, its side's length]."""
+        side = expr.side
+        sizes = {"b": self.batch, "h": self.heads, side: self.length(side)}
+
+        def leaf(node: Expr, *indices: Array) -> Array:
+            if not node.is_take:
+                return xp.arange(sizes[node.op], dtype=np.int32).reshape([-1 if a == node.op else 1 for a in sizes])
+            view = self._view(node, sizes)
+            return self.take(node, *indices) if view is None else view
+
+        return xp.broadcast_to(evaluate(expr, leaf, xp), (*self.groups(expr), sizes[side]))
+
+    def pairs(self, expr: Expr, rows: Array, known: dict[Any, Array] | None = None) -> Array:
+        """The values for the queries `rows` and every key: [B or 1, H or 1, len(rows), kv_len]."""
+        batch, heads = self.groups(expr)
+        positions = {
+            "b": jnp.arange(batch, dtype=jnp.int32)[:, None, None, None],
+            "h": jnp.arange(heads, dtype=jnp.int32)[None, :, None, None],
+            "q": rows[None, None, :, None],
+            "kv": jnp.arange(self.kv_len, dtype=jnp.int32)[None, None, None, :],
+        }
+        return jnp.broadcast_to(self.at(expr, positions, known), (batch, heads, len(rows), self.kv_len))
+
+    def _view(self, node: Expr, sizes: Mapping[str, int]) -> Array | None:
+        """A take at bare positions as a slice of its table, since a TPU gathers one element at a time."""
+        table = self.tables[node.value]
+        axes = [index.op for index in node.args if index.op != "int"]
+        if axes != [axis for axis in sizes if axis in axes]:
+            return None
+        pairs = list(zip(node.args, table.shape, strict=True))
+        if any(index.op != "int" and size < sizes[index.op] for index, size in pairs):
+            return None
+        where = tuple(min(max(i.value, 0), n - 1) if i.op == "int" else slice(sizes[i.op]) for i, n in pairs)
+        return table[where].reshape([size if axis in axes else 1 for axis, size in sizes.items()])
+
+
+def pad_to_multiple(x: Array, multiple: int, axis: int = -1, **mode: Any) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return namespace(x).pad(x, widths, **mode) if widths[axis][1] else x
+
+
+def bytes_of(*arrays: Any) -> int:
+    """Of arrays, or of their shapes and dtypes."""
+    return sum(int(array.size) * array.dtype.itemsize for array in arrays)
+
+
+def ceil_div(size: Any, step: int) -> Any:
+    return (size + step - 1) // step

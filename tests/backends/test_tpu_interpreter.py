@@ -1,0 +1,101 @@
+"""The TPU kernels under the strict interpreter, on every path that a large problem or a small chip takes."""
+
+import contextlib
+import dataclasses
+import re
+
+import pytest
+import torch
+from jax.experimental.pallas import tpu as pltpu
+
+import torch_bsattn as bsa
+from jax_kernels.backends.tpu import cost
+from jax_kernels.backends.tpu.ladder import Ladder
+from jax_kernels.backends.tpu.tiling import RowShape, Tiling
+from jax_kernels.target import CHIPS, MIB, Target
+from tests.support.reference import check, inputs, positions
+from tests.support.strict import strict_target
+from torch_bsattn import _transports, masks
+
+RACE = r"\bRACE DETECTED\b"
+
+
+@contextlib.contextmanager
+def strictly(capfd, chip, cores=1):
+    with _transports.override_target(strict_target(chip, cores)):
+        yield
+    printed = capfd.readouterr()
+    assert not re.search(RACE, printed.out + printed.err), "the interpreter printed RACE DETECTED"
+
+
+def named(request, chip=CHIPS["v4"], **budgets):
+    """A chip of this test's own, so that it finds no kernel that another test compiled."""
+    return dataclasses.replace(chip, name=request.node.name, **budgets)
+
+
+@pytest.fixture
+def force(monkeypatch):
+    return lambda tiling: monkeypatch.setattr(cost, "choose", lambda problem, load: tiling)
+
+
+def test_two_cores_do_not_race(capfd, request, force):
+    force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=2))
+    q, kv = positions(200)
+    with strictly(capfd, named(request), cores=2):
+        check(inputs(2, 2, 200, kv_heads=1), masks.causal(), kv <= q, backend="pallas_tpu")
+
+
+def test_every_kind_of_step_with_stacked_heads_and_a_short_last_band(capfd, request, force):
+    force(Tiling(RowShape(stack=2, strips=1, abreast=2), Ladder(1, (3, 1)), band_rows=4, chunk_tiles=5))
+    q, kv = positions(600, 600)
+    mask = masks.causal().shift(100) & ~masks.sliding_window(left=0, right=200)
+    allowed = (kv <= q + 100) & ~((kv >= q) & (kv <= q + 200)) | (q < 2) | (kv < 2)
+    with strictly(capfd, named(request)):
+        check(inputs(1, 2, 600, 600, kv_heads=1), mask | masks.global_tokens(2), allowed, backend="pallas_tpu")
+
+
+@pytest.mark.parametrize("planned", ["on the host", "in the graph"])
+def test_keys_in_chunks(capfd, request, force, planned):
+    """The middle chunk has no work at all, and some rows have none in the others."""
+    force(Tiling(RowShape(stack=1, strips=2, abreast=1), Ladder(0, (2,)), band_rows=1, chunk_tiles=2))
+    q, kv = positions(300, 600)
+    if planned == "on the host":
+        mask = ~masks.sliding_window(left=600, right=511) | masks.sliding_window(left=30) & masks.global_tokens(200)
+        allowed = (kv > q + 511) | (kv <= q) & (q - kv <= 30) & (kv < 200)
+    else:
+        layout = torch.rand(2, 5, 10, generator=torch.manual_seed(0)) < 0.5
+        layout[:, :, 4:8] = layout[:, 4, 8:] = False
+        valid = torch.arange(600) % 7 > 0
+        mask, allowed = (
+            masks.from_blocks(layout, 64) & masks.key_padding(valid),
+            layout[:, q // 64, kv // 64] & valid,
+        )
+    with strictly(capfd, named(request)):
+        check([*inputs(1, 2, 300, 600), torch.tensor([0.5, -1.0])], mask, allowed, backend="pallas_tpu")
+
+
+def test_a_bit_for_each_pair(capfd, request, force):
+    force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (2,)), band_rows=1, chunk_tiles=2))
+    allowed = torch.rand(2, 1, 130, 300, generator=torch.manual_seed(0)) < 0.2
+    with strictly(capfd, named(request)):
+        check(inputs(2, 1, 130, 300, dtype=torch.bfloat16), allowed, allowed, backend="pallas_tpu")
+
+
+@pytest.mark.parametrize("budget", [{"vmem_bytes": 4 * MIB}, {"smem_bytes": 32}], ids=["vmem", "smem"])
+def test_a_lower_budget_cuts_the_keys_into_chunks(request, monkeypatch, device, budget):
+    chosen, choose = [], cost.choose
+    monkeypatch.setattr(cost, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    ids = torch.arange(512) // 200
+    with _transports.override_target(Target("cpu", named(request, **budget))):
+        check(inputs(q_len=512), masks.documents(ids), ids[:, None] == ids, backend="pallas_tpu", device=device)
+    assert [tiling.chunk_tiles < 4 for tiling in chosen] == [True, True]
+
+
+def test_the_strict_interpreter_does_catch_a_race(capfd, request, force, monkeypatch):
+    """With every axis marked parallel, two cores write one head's dK."""
+    force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=1))
+    params = pltpu.CompilerParams
+    monkeypatch.setattr(pltpu, "CompilerParams", lambda **kw: params(**kw | {"dimension_semantics": ("parallel",) * 3}))
+    leaves = [x.requires_grad_() for x in inputs(1, 1, 256, 128)]
+    with pytest.raises(Exception, match=RACE), strictly(capfd, named(request), cores=2):
+        bsa.block_sparse_attention(*leaves, backend="pallas_tpu").sum().backward()

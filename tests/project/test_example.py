@@ -1,0 +1,142 @@
+"""examples/train.py, at a small size."""
+
+import itertools
+import re
+import sys
+
+import pytest
+import torch
+
+import torch_bsattn as bsa
+from tests.support import xla_activity
+from tests.support.isolated import ROOT
+
+sys.path.insert(0, str(ROOT / "examples"))
+import corpus
+import train
+
+SMALL = ["--length", "384", "--window", "48", "--layers", "1", "--heads", "2"]
+TEXT = "Où est passé l'été ? Déjà les fenêtres gèlent, et le garçon rêve à Noël.\nÇa va mieux près du café.\n" * 4
+
+
+def started(*flags):
+    """(trainer, dense twin, batches), on documents so short that each sequence has several."""
+    args = train.parse_arguments([*SMALL, *flags])
+    documents = [line for line in (ROOT / "examples/model.py").read_bytes().split(b"\n\n") if line]
+    return *train.build(args), corpus.batches(documents, args.batch, args.length, args.seed)
+
+
+def test_the_loss_falls(capsys):
+    train.main([*SMALL, "--device", "cpu", "--steps", "30", "--text", str(ROOT / "examples/train.py")])
+    output = capsys.readouterr()
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 30 steps, [\d,]+ tokens/s", output.out).groups())
+    assert first > 5.4  # an even guess is log(257) = 5.55
+    assert last < 3
+    assert "the first 3 steps match the dense twin" in output.out
+    assert "30/30" in output.err
+
+
+def test_a_twin_with_another_mask_is_reported():
+    trainer, twin, batches = started("--device", "cpu")
+    twin.model.window //= 2
+    first = list(itertools.islice(batches, 3))
+    losses = [[side.step(*side.load(batch)).item() for batch in first] for side in (trainer, twin)]
+    with pytest.raises(SystemExit, match="does not match the dense twin"):
+        train.compare(*losses, bfloat16=False)
+
+
+@pytest.mark.xla
+def test_on_xla_the_first_steps_match_the_dense_twin_and_each_is_one_execution():
+    import torch_xla
+
+    trainer, twin, batches = started("--device", "xla")
+    for batch in itertools.islice(batches, 3):
+        assert (batch == corpus.START).sum(1).min() >= 1
+        ours, theirs = (side.step(*side.load(batch)).item() for side in (trainer, twin))
+        assert ours == pytest.approx(theirs, rel=1e-2 if trainer.bfloat16 else 1e-5)
+    torch_xla.sync(wait=True)
+    with xla_activity.recorded() as activity:
+        for batch in itertools.islice(batches, 3):  # each has documents of its own
+            trainer.step(*trainer.load(batch))
+    assert activity == {"executions": 3}
+
+
+@pytest.mark.xla
+@pytest.mark.libtpu
+def test_the_real_step_compiles_for_a_tpu():
+    args = train.parse_arguments(["--check-tpu", "v5e"])
+    trainer, _ = train.build(args)
+    inputs = trainer.load(next(corpus.batches([TEXT.encode()], args.batch, args.length, args.seed)))
+    report = bsa.check_tpu(lambda: trainer.step(*inputs), chip="v5e")
+    assert args.length >= 2048
+    assert trainer.bfloat16
+    assert report.fits
+    assert report.host_transfers == 0
+    assert report.collectives == []
+    assert sum("forward" in name for name in report.kernels) == args.layers
+    assert sum("backward" in name for name in report.kernels) == args.layers
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_give_the_same_document(tmp_path, encoding, line_end):
+    path = tmp_path / "text.txt"
+    path.write_bytes(TEXT.replace("\n", line_end).encode(encoding))
+    assert corpus.read_documents([path]) == [TEXT.encode()]
+
+
+def test_a_guessed_code_page_is_announced_and_can_be_overruled(tmp_path, capsys):
+    path = tmp_path / "text.txt"
+    path.write_bytes(TEXT.encode("cp1252"))
+    corpus.read_documents([path])
+    assert "pass --encoding" in capsys.readouterr().err
+    assert corpus.read_documents([path], "cp1252") == [TEXT.encode()]
+
+
+def test_a_folder_stands_for_its_visible_text_files(tmp_path, capsys):
+    for name, content in {"a.txt": b"one", "deep/b.md": b"two", ".git/c": b"no", "empty": b""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "picture.png").write_bytes(bytes(range(256)) * 4)
+    assert corpus.read_documents([tmp_path]) == [b"one", b"two"]
+    assert "skipping" in capsys.readouterr().err
+
+
+def test_documents_are_packed_end_to_end():
+    (row,) = next(corpus.batches([b"ab", b"cde"], 1, 20, seed=0))
+    ring = torch.tensor([corpus.START, *b"ab", corpus.START, *b"cde"]).repeat(4)
+    assert any(row.tolist() == ring[first : first + 21].tolist() for first in range(7))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), (b" \n", "found no text in"), (bytes(range(256)) * 4, "is not plain text")],
+    ids=["missing", "blank", "binary"],
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    path = tmp_path / "input.txt"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=message) as stop:
+        train.main(["--text", str(path)])
+    assert str(path) in str(stop.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--steps 0", "pass a whole number, 1 or more"),
+        ("--length 2k", "got '2k'"),
+        ("--encoding ansi-ish", "pass a name such as"),
+        ("--encoding hex", "pass a name such as"),
+        ("--lr nan", "pass a positive number"),
+        ("--length 65536", "add --twin-steps 0"),
+        ("--mesh 2x2", "as in batch=2,sequence=2"),
+        ("--mesh batch=4", "pass a --batch that is a multiple of 4"),
+        ("--mesh heads=2 --device cpu", "leave out --device cpu"),
+    ],
+)
+def test_a_bad_flag_is_explained(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        train.main(flags.split())
+    assert message in capsys.readouterr().err

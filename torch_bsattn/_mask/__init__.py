@@ -1,0 +1,1 @@
+"""Masks: their text, their tensors, and the ways to make one."""

@@ -1,0 +1,68 @@
+"""What `attn_mask` may be, as a Mask."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from torch_bsattn import _checks, masks
+from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Operand, copied, listed_blocks
+
+AnyMask = Mask | BlockMask | Tensor
+
+
+def as_mask(attn_mask: object) -> Mask | None:
+    if attn_mask is None or isinstance(attn_mask, Mask):
+        return attn_mask
+    if isinstance(attn_mask, Tensor):
+        return _from_dense(attn_mask)
+    if isinstance(attn_mask, BlockMask):
+        return _from_block_mask(attn_mask)
+    raise TypeError(
+        f"attn_mask is a {type(attn_mask).__name__}; pass a Mask from torch_bsattn.masks, a BlockMask, a bool "
+        "tensor or None. `masks.from_mask_mod` makes a Mask of a function."
+    )
+
+
+def _from_dense(dense: Tensor) -> Mask:
+    if dense.is_floating_point():
+        raise TypeError(
+            f"attn_mask has dtype {dense.dtype}, and additive masks are not supported; pass a Mask or a bool "
+            "tensor in which True means attend (`attn_mask == 0` for an additive one), and any bias as score_mod."
+        )
+    _checks.tensor("attn_mask", dense, "bool", (0, 1, 2, 3, 4), "one that broadcasts to [B, H, Lq, Lkv]")
+    dense = dense if dense.dim() else dense.reshape(1)
+    skipped = 4 - dense.dim()
+    indices = "".join([', "b"', ', "h"', ', "q"', ', "kv"'][skipped:])
+    source = f'["take", 0{indices}]'
+    if dense.dim() > 1 and dense.shape[-2] != 1:
+        source = f'["spans", {_checks.integer("its length", dense.shape[-2])}, {source}]'
+    operand = Operand(dense, "attn_mask", ("batch", "heads", "q?", "kv?")[skipped:], _without_repeats)
+    return Mask("attn_mask", source, (operand,))
+
+
+def _without_repeats(dense: Tensor) -> Tensor:
+    """An axis that `expand` made goes back to size 1, so that padding spread over the queries costs no more."""
+    for axis in range(dense.dim()):
+        if dense.stride(axis) == 0 and dense.shape[axis] > 1:
+            dense = dense.narrow(axis, 0, 1)
+    return copied(dense)
+
+
+def _from_block_mask(block_mask: BlockMask) -> Mask:
+    """As FlexAttention's kernel reads it: listed blocks only, and the mask_mod in those not listed as full."""
+
+    def listed(counts: Tensor, indices: Tensor) -> Mask:
+        if indices.dim() > 4:
+            raise ValueError(f"the BlockMask has shape {list(block_mask.shape)}; pass [batch, heads, Lq, Lkv].")
+        used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+        sizes = _checks.block_sizes(block_mask.BLOCK_SIZE)
+        source, operand = listed_blocks(indices.masked_fill(~used, -1), "the BlockMask", sizes, block_mask.seq_lengths)
+        return Mask("", source, (operand,))
+
+    mask = listed(block_mask.kv_num_blocks, block_mask.kv_indices) & masks.from_mask_mod(block_mask.mask_mod)
+    if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
+        mask = mask | listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    return Mask("BlockMask", mask._source, mask._operands)

@@ -1,0 +1,177 @@
+"""The Mask: an expression in the text that `jax_kernels.expr.parse` reads, and the tensors that it names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jax_kernels.limits import MAX_DEPTH, MAX_LENGTH, MAX_POSITION, MAX_SHIFT
+from jax_kernels.plan import inspection
+from torch_bsattn import _checks, _transports
+from torch_bsattn._mask import drawing
+from torch_bsattn._mask.flex import lowering
+from torch_bsattn._mask.operands import Operand, Sizes, as_offsets, prepare
+
+
+class Mask:
+    """Says which queries attend to which keys. Build one with `torch_bsattn.masks`; combine with `&`, `|`, `~`.
+
+    Its structure never changes. Its tensors are read at each forward, and the backward uses those values.
+    """
+
+    _reach = (0, 0)  # how far back and ahead its int shifts move a query; an older pickle has none of its own
+
+    # Plain strings and tuples, so that torch.compile can trace a mask's construction and a worker process
+    # can build and pickle one without starting JAX.
+    def __init__(
+        self,
+        label: str,
+        source: str,
+        operands: tuple[Operand, ...] = (),
+        depth: int = 0,
+        reach: tuple[int, int] = (0, 0),
+    ) -> None:
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"this mask nests more than {MAX_DEPTH} operators; say the same with one `masks.from_blocks`, "
+                "`masks.documents` or `masks.from_mask_mod`, or combine the parts in halves."
+            )
+        if max(reach) > MAX_POSITION + 1 - MAX_LENGTH:
+            raise ValueError(
+                f"this mask's nested shifts add up to {max(reach)} in one direction, and positions are int32; "
+                f"keep their sum within {MAX_POSITION + 1 - MAX_LENGTH}."
+            )
+        self._depth = depth
+        self._reach = reach
+        self._label = label
+        self._source = source
+        self._operands = operands
+
+    def __and__(self, other: Mask) -> Mask:
+        return self._combine("and", "&", other)
+
+    def __or__(self, other: Mask) -> Mask:
+        return self._combine("or", "|", other)
+
+    def __invert__(self) -> Mask:
+        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands, self._depth + 1, self._reach)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`.")
+
+    def __repr__(self) -> str:
+        return f"Mask({self._label})"
+
+    def shift(self, q_offset: int | Tensor) -> Mask:
+        """The mask as seen at `(q + q_offset, kv)`, for queries that start at `q_offset`, as in decoding.
+
+        The offset is an int, or an integer tensor of shape [] or [B]; a new one never recompiles. The mask's
+        query-side tensors then span absolute positions, and a query outside them attends to nothing.
+        """
+        reach = self._reach
+        if isinstance(q_offset, Tensor):
+            offsets = _checks.tensor("q_offset", q_offset, "integer", (0, 1), "[] or [batch]")
+        else:
+            if not _checks.is_integer(q_offset):
+                raise TypeError(f"q_offset is a {type(q_offset).__name__}; pass an int or an integer tensor.")
+            if not -MAX_SHIFT <= q_offset <= MAX_SHIFT:
+                raise ValueError(f"q_offset is {q_offset}; pass one between -{MAX_SHIFT} and {MAX_SHIFT}.")
+            reach = (max(0, reach[0] - q_offset), max(0, reach[1] + q_offset))
+            # Not 0-d: torch_xla would turn a scalar 0 or 1 into a constant of the graph.
+            offsets = torch.full((1,), q_offset, dtype=torch.int32, device="cpu")
+        axes, index = (("batch",), ', "b"') if offsets.dim() else ((), "")
+        operands = tuple([operand.changed(operand.tensor, shifted=True) for operand in self._operands])
+        shown = "offset" if isinstance(q_offset, Tensor) or torch.compiler.is_compiling() else q_offset
+        return Mask(
+            f"({self._label}).shift({shown})" if self._label[0] == "~" else f"{self._label}.shift({shown})",
+            f'["shift", ["take", {len(operands)}{index}], {self._source}]',
+            (*operands, Operand(offsets, "q_offset", axes, as_offsets)),
+            self._depth + 1,
+            reach,
+        )
+
+    def to_dense(self, batch: int, heads: int, q_len: int, kv_len: int) -> Tensor:
+        """The mask as a bool tensor [batch, heads, q_len, kv_len], on its tensors' device."""
+        sizes = _sizes(batch, heads, q_len, kv_len)
+        if 0 in sizes:
+            return torch.zeros(sizes, dtype=torch.bool, device=self._device())
+        return self._inspect(inspection.dense, sizes)[0].expand(sizes).contiguous()
+
+    def density(self, batch: int, heads: int, q_len: int, kv_len: int) -> float:
+        """The exact share of pairs that attend, counted without a dense mask."""
+        sizes = _sizes(batch, heads, q_len, kv_len)
+        if 0 in sizes:
+            return 0.0
+        counts = self._inspect(inspection.pair_counts, sizes)[0].cpu()
+        return int(counts.sum(dtype=torch.int64)) / (counts.shape[0] * counts.shape[1] * q_len * kv_len)
+
+    def plot(
+        self,
+        batch: int,
+        heads: int,
+        q_len: int,
+        kv_len: int,
+        *,
+        example: int = 0,
+        head: int = 0,
+        tile: int = 128,
+        ax: Any = None,
+    ) -> Any:
+        """Draws one head's pairs over its empty, partial and full tiles, and returns matplotlib's Axes.
+
+        `tile` is the side of the tiles shown; the kernels choose their own. A long mask is drawn at screen
+        resolution, with no dense mask: a pixel is partial unless all its tiles are empty, or all full.
+        """
+        sizes = _sizes(batch, heads, q_len, kv_len)
+        picture = functools.partial(self._inspect, inspection.picture, sizes)
+        return drawing.plot(self._label, picture, sizes, example, head, tile, ax)
+
+    def _combine(self, op: str, symbol: str, other: Mask) -> Mask:
+        if not isinstance(other, Mask):
+            raise TypeError(
+                f"cannot combine a Mask with a {type(other).__name__}; build both sides with torch_bsattn.masks."
+            )
+        return Mask(
+            f"({self._label} {symbol} {other._label})",
+            f'["{op}", {self._source}, ["from", {len(self._operands)}, {other._source}]]',
+            self._operands + other._operands,
+            max(self._depth, other._depth) + 1,
+            (max(self._reach[0], other._reach[0]), max(self._reach[1], other._reach[1])),
+        )
+
+    def _device(self) -> torch.device:
+        devices = (operand.tensor.device for operand in self._operands)
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _lowered(self, sizes: Sizes, device: torch.device) -> tuple[str, Sequence[Tensor]]:
+        """The source and operands as `jax_kernels` reads them."""
+        sources, operands = lowering.lower([self._source], prepare(self._operands, sizes, device), sizes, device)
+        return sources[0], operands
+
+    def _inspect(self, fn: Callable[..., Any], sizes: Sizes, *details: int) -> tuple[Tensor, ...]:
+        source, operands = self._lowered(sizes, self._device())
+        # A transport takes its device from the tensors, so there must be one.
+        view = inspection.View(source, *sizes, details)
+        return _transports.call(fn, view, operands or [torch.zeros(1, device="cpu")])
+
+    def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
+        operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)
+        return Mask(self._label, self._source, operands, self._depth, self._reach)
+
+
+def _sizes(*values: int) -> Sizes:
+    sizes = Sizes(*(_checks.integer(name, value) for name, value in zip(Sizes._fields, values, strict=True)))
+    check_lengths(sizes)
+    return sizes
+
+
+def check_lengths(sizes: Sizes) -> None:
+    if sizes.q_len > MAX_LENGTH or sizes.kv_len > MAX_LENGTH:
+        raise ValueError(
+            f"{sizes.q_len} queries on {sizes.kv_len} keys is past the limit of {MAX_LENGTH} tokens a side; "
+            "split the sequence, and merge the parts by their `return_lse`."
+        )

@@ -1,0 +1,147 @@
+"""The tensors that a mask holds: which sizes fit a call, and the form in which the kernels get them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from jax_kernels.expr.scope import ceil_div
+from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+from torch_bsattn._transports.labels import as_int64, may_hold_int64
+
+_SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
+_PADDING_HINT = " Its axes are the last of [batch, heads, queries, keys]; for [batch, keys], use `masks.key_padding`."
+_ODD_MIXER = 0x61C88647
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+
+
+class Operand(NamedTuple):
+    """`axes` names what each axis of `tensor` runs over:
+
+    - "batch", "heads": the call's, or 1;
+    - "q", "kv": that side's tokens in blocks of `block_size`; "q?" and "kv?" may also be 1; "both" is both;
+    - "any": whatever.
+    """
+
+    tensor: Tensor
+    name: str
+    axes: tuple[str, ...]
+    convert: Callable[[Tensor], Tensor]  # to a new tensor, of a dtype that a transport carries
+    block_size: tuple[int, int] = (1, 1)
+    shifted: bool = False  # its query axis then spans absolute positions, and may have any length
+    lengths: tuple[int, int] | None = None  # the queries and keys that it was made for, if its shape does not say
+
+    def changed(self, tensor: Tensor, shifted: bool) -> Operand:
+        return Operand(tensor, self.name, self.axes, self.convert, self.block_size, shifted, self.lengths)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_one_word(ids: Tensor) -> Tensor:
+    """Ids that say int32 and hold wider values have their high word folded in, rather than cut off."""
+    if may_hold_int64(ids):
+        ids = as_int64(ids)
+        ids = ids + torch.bitwise_right_shift(ids + 2**31, 32) * _ODD_MIXER
+    return ids.to(torch.int32, copy=True).unsqueeze(0)
+
+
+def as_two_words(ids: Tensor) -> Tensor:
+    """Integers as int32 [2, ...], equal in both words exactly where they were equal."""
+    ids = as_int64(ids)
+    high = torch.bitwise_right_shift(ids, 32)  # torch_xla's `//` rounds to float32, and its `>>` towards zero
+    return torch.stack([ids - high * 2**32 - 2**31, high]).to(torch.int32)
+
+
+def as_offsets(offsets: Tensor) -> Tensor:
+    """Saturates rather than wraps, so that a huge value stays out of range."""
+    return as_int64(offsets).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
+
+
+def as_block_numbers(indices: Tensor) -> Tensor:
+    """Saturates rather than wraps, so that a huge number still names no block."""
+    return as_int64(indices).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
+
+
+def listed_blocks(
+    indices: Tensor, name: str, block_size: tuple[int, int], lengths: tuple[int, int] | None = None
+) -> tuple[str, Operand]:
+    """The source and operand of a mask whose key blocks are listed in [..., q_blocks, k]."""
+    axes = ("batch", "heads", "q", "any")[4 - indices.dim() :]
+    table = f'["listed", 0, {min(block_size[1], MAX_LENGTH)}]'
+    operand = Operand(indices, name, axes, as_block_numbers, block_size, False, lengths)
+    return block_lookup(table, indices.dim(), block_size), operand
+
+
+def block_lookup(table: str, rank: int, block_size: tuple[int, int]) -> str:
+    """The source that reads a layout [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H]."""
+    rows, columns = min(block_size[0], MAX_LENGTH), min(block_size[1], MAX_LENGTH)
+    leading = ("", '"h", ', '"b", "h", ')[rank - 2]
+    element = f'["take", {table}, {leading}["floordiv", "q", {rows}], ["floordiv", "kv", {columns}]]'
+    return f'["spans", ["mul", ["size", {table}, -2], {rows}], {element}]'
+
+
+def prepare(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
+    """Snapshots of the values on `device`, so that a later change cannot reach the backward."""
+    for operand in operands:
+        _check(operand, sizes, device)
+    return [_moved(operand.convert(operand.tensor.detach()), operand.name, device) for operand in operands]
+
+
+def _moved(tensor: Tensor, name: str, device: torch.device) -> Tensor:
+    moved = tensor.to(device)
+    is_narrowed = tensor.dtype == torch.int64 and moved.dtype != torch.int64  # torchax does that without a word
+    if is_narrowed and not torch.equal(tensor, tensor.int().long()):
+        raise ValueError(
+            f"{name} has values past 32 bits, which the {device.type} device would wrap; call "
+            '`jax.config.update("jax_enable_x64", True)` first, or subtract an offset from them.'
+        )
+    return moved
+
+
+def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
+    tensor, name = operand.tensor, operand.name
+    if tensor.device.type != "cpu" and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device} but the query is on {device}; move it there, or to the CPU.")
+    if tensor.dim() != len(operand.axes):
+        raise ValueError(f"{name} was reshaped to {list(tensor.shape)} after the mask was built; build it again.")
+    if operand.lengths is not None:
+        _check_length(name, operand.lengths[1], 1, sizes.kv_len, "keys", "")
+        if not operand.shifted:
+            _check_length(name, operand.lengths[0], 1, sizes.q_len, "queries", _SHIFT_HINT)
+    for axis, size in zip(operand.axes, tensor.shape):  # noqa: B905 - dynamo
+        if axis == "batch" and size != 1 and size != sizes.batch:
+            raise ValueError(f"{name} has batch size {size} but the query has {sizes.batch}; {_or_one(sizes.batch)}")
+        if axis == "heads" and size != 1 and size != sizes.heads:
+            raise ValueError(f"{name} has {size} heads but the query has {sizes.heads}; {_or_one(sizes.heads)}")
+        if axis in ("q?", "kv?") and size == 1:
+            continue
+        if axis == "q" and operand.lengths and size == max(ceil_div(sizes.q_len, operand.block_size[0]), 2):
+            continue  # its lengths are checked above, and an exported routing has at least two rows
+        if axis in ("kv", "kv?", "both"):
+            _check_length(name, size, operand.block_size[1], sizes.kv_len, "keys", "")
+        if axis in ("q", "q?", "both") and not operand.shifted:
+            hint = _PADDING_HINT if axis == "q?" else _SHIFT_HINT
+            _check_length(name, size, operand.block_size[0], sizes.q_len, "queries", hint)
+
+
+def _or_one(size: int) -> str:
+    return "pass 1." if size == 1 else f"pass {size} or 1."
+
+
+def _check_length(name: str, size: int, block: int, length: int, side: str, hint: str) -> None:
+    wanted = ceil_div(length, block)
+    if size != wanted:
+        made = f"{size} {side}" if block == 1 else f"{size * block} {side} ({size} blocks of {block})"
+        remedy = f"{length} {side}" if block == 1 else f"{wanted} blocks"
+        raise ValueError(f"{name} covers {made} but the call has {length}; build the mask for {remedy}.{hint}")

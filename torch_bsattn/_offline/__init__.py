@@ -1,0 +1,1 @@
+"""What the TPU compiler can tell without a TPU."""
