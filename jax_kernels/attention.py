@@ -1,50 +1,51 @@
-"""Attention as the transports call it: `fn(static, target, *arrays) -> arrays`."""
+"""Attention as the transports call it: `fn(options, target, *arrays) -> arrays`, with the arrays of `records`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jax_kernels import backends
+from jax_kernels import backends, records
+from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running
+from jax_kernels.distributed.mapped import OnEachShard
+from jax_kernels.distributed.partition import Shards
 from jax_kernels.expr import dropout
-from jax_kernels.expr.nodes import SCORE, TRUE, Array, apply
+from jax_kernels.expr.nodes import SCORE, TRUE, apply
 from jax_kernels.expr.parse import ARGUMENTS, Reader
 from jax_kernels.expr.scope import Scope
 from jax_kernels.problem import Problem, Terms
+from jax_kernels.records import Cotangents, Inputs, Results, Saved
 from jax_kernels.target import Target
-
-BACKWARD_ARRAYS = 8  # that come before the extras; each has the examples on its first axis
 
 
 class Options(NamedTuple):
-    """The static part of a call. The expressions are in `source`'s text and share the call's operands."""
+    """The static part of a call. The expressions are in `expr.parse`'s text, and share the call's operands."""
 
+    slots: str = "query key value"  # of the arrays, from `records.flatten`
     mask: str = "true"
     score_mod: str = '"score"'
     scale: float | None = None
     softcap: float | None = None
-    dropout_p: float = 0.0  # if not 0, the last operand is the seed, int32 [2]
+    dropout_p: float = 0.0
     backend: str = "auto"
-    has_sinks: bool = False  # if so they come before the operands, float32 [H]
+    shards: Shards | None = None
 
 
-def pose(options: Options, target: Target, query: Array, key: Array, operands: Sequence[Array]) -> Problem:
-    batch, heads, q_len, width = query.shape
-    scope = Scope(batch, heads, q_len, key.shape[2])
-    reader = Reader(scope, operands)
+def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
+    batch, heads, q_len, width = inputs.query.shape
+    scope = Scope(batch, heads, q_len, inputs.key.shape[2])
+    reader = Reader(scope, inputs.operands)
     score = SCORE
     if options.softcap is not None:
         score = apply("mul", apply("tanh", apply("mul", SCORE, 1 / options.softcap)), float(options.softcap))
     keep, keep_scale = TRUE, 1.0
     if options.dropout_p:
-        low, high = (reader.read(f'["take", {len(operands) - 1}, {word}]') for word in (0, 1))
-        keep = dropout.keep(options.dropout_p, (low, high), ARGUMENTS)
+        keep = dropout.keep(options.dropout_p, inputs.seed, scope)
         keep_scale = 1 / (1 - options.dropout_p) if options.dropout_p < 1 else 0.0
-    is_16_bit = query.dtype != jnp.float32
+    is_16_bit = inputs.query.dtype != jnp.float32
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
         mask=reader.read(options.mask),
@@ -63,36 +64,32 @@ def pose(options: Options, target: Target, query: Array, key: Array, operands: S
     return Problem(terms, scope, target)
 
 
-def split(options: Options, extras: Sequence[Array]) -> tuple[Array | None, Sequence[Array]]:
-    """(sinks, operands)."""
-    return (extras[0], extras[1:]) if options.has_sinks else (None, extras)
+def _backend(options: Options, target: Target) -> Any:
+    backend = backends.load(options.backend, target, "attention")
+    return backend if options.shards is None else OnEachShard(backend, options.shards)
 
 
-def forward(
-    options: Options, target: Target, query: Array, key: Array, value: Array, *extras: Array
-) -> tuple[Array, ...]:
-    """(out, lse, row_max, row_sum). The last two are for `backward`."""
-    sinks, operands = split(options, extras)
-    problem = pose(options, target, query, key, operands)
-    out, *state = backends.load(options.backend, target, "attention").forward(problem, query, key, value, sinks)
-    return out, softmax.log_sum_exp(problem.terms, Running(*state)), *state
+def forward(options: Options, target: Target, *arrays: Array) -> Results:
+    """From `Inputs`."""
+    inputs = records.unflatten(Inputs, options.slots, arrays)
+    problem = pose(options, target, inputs)
+    saved: Saved = _backend(options, target).forward(problem, inputs)
+    return Results(lse=softmax.log_sum_exp(problem.terms, Running(saved.row_max, saved.row_sum)), **saved._asdict())
 
 
-def backward(options: Options, target: Target, *arrays: Array) -> tuple[Array, ...]:
-    """From query, key, value, out, row_max, row_sum, d_out, d_lse and the extras, the gradients of the first three.
+def backward(options: Options, target: Target, *arrays: Array) -> list[Array]:
+    """From `Inputs`, `Saved` and `Cotangents`, the flattened `Gradients`."""
+    inputs = records.unflatten(Inputs, options.slots, arrays)
+    saved = records.unflatten(Saved, options.slots, arrays)
+    cotangents = records.unflatten(Cotangents, options.slots, arrays)
+    problem = pose(options, target, inputs)
+    gradients = _backend(options, target).backward(problem, inputs, saved, cotangents)
+    if inputs.sinks is not None:
+        gradients = gradients._replace(sinks=_sink_gradient(problem.terms, inputs.sinks, saved, cotangents))
+    return records.flatten(gradients)[1]
 
-    With sinks a fourth result is their gradient in each example, float32 [B, H].
-    """
-    query, key, value, *results = arrays[:BACKWARD_ARRAYS]
-    sinks, operands = split(options, arrays[BACKWARD_ARRAYS:])
-    problem = pose(options, target, query, key, operands)
-    grads = tuple(backends.load(options.backend, target, "attention").backward(problem, query, key, value, *results))
-    return grads if sinks is None else (*grads, sink_gradient(problem.terms, sinks, *results))
 
-
-def sink_gradient(
-    terms: Terms, sinks: Array, out: Array, row_max: Array, row_sum: Array, d_out: Array, d_lse: Array
-) -> Array:
-    weight = softmax.sink_weight(terms, Running(row_max, row_sum), sinks[None, :, None])
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - d_lse
+def _sink_gradient(terms: Terms, sinks: Array, saved: Saved, cotangents: Cotangents) -> Array:
+    weight = softmax.sink_weight(terms, Running(saved.row_max, saved.row_sum), sinks[None, :, None])
+    delta = (saved.out.astype(jnp.float32) * cotangents.d_out.astype(jnp.float32)).sum(-1) - cotangents.d_lse
     return -(weight * delta).sum(-1)

@@ -20,11 +20,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_kernels import backends
-from jax_kernels.expr.scope import ceil_div
+from jax_kernels.arrays import ceil_div
 from jax_kernels.target import Target
 
 
-class Problem(NamedTuple):
+class Product(NamedTuple):
     backend: str
     shape: tuple[int, int]  # of the sparse matrix
     block: tuple[int, int]
@@ -69,9 +69,9 @@ def _pad(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.pad(array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)])
 
 
-def _axes(problem: Problem, target: Target) -> list[_Axis]:
-    tile_side = backends.load(problem.backend, target, "matmul").tile_side
-    return [_Axis(n, side, tile_side(side)) for n, side in zip(problem.shape, problem.block, strict=True)]
+def _axes(product: Product, target: Target) -> list[_Axis]:
+    tile_side = backends.load(product.backend, target, "matmul").tile_side
+    return [_Axis(n, side, tile_side(side)) for n, side in zip(product.shape, product.block, strict=True)]
 
 
 def _tile_coordinates(rows: jax.Array, cols: jax.Array, down: _Axis, across: _Axis) -> tuple[jax.Array, jax.Array]:
@@ -90,29 +90,29 @@ def _zero_overhang(blocks: jax.Array, rows: jax.Array, cols: jax.Array, down: _A
 
 
 def multiply(
-    problem: Problem, target: Target, blocks: jax.Array, rows: jax.Array, cols: jax.Array, dense: jax.Array
+    product: Product, target: Target, blocks: jax.Array, rows: jax.Array, cols: jax.Array, dense: jax.Array
 ) -> tuple[jax.Array]:
     """The sparse matrix of `blocks` [nnz, bm, bk], times `dense` [K, N]."""
-    down, across = _axes(problem, target)
+    down, across = _axes(product, target)
     blocks = _zero_overhang(blocks, rows, cols, down, across)
     blocks = _pad(blocks, (len(rows), down.cuts * down.tile, across.cuts * across.tile))
     tiles = blocks.reshape(-1, down.cuts, down.tile, across.cuts, across.tile).swapaxes(2, 3)
-    product = backends.load(problem.backend, target, "matmul").multiply(
+    tiles = backends.load(product.backend, target, "matmul").multiply(
         tiles.reshape(-1, down.tile, across.tile),
         *_tile_coordinates(rows, cols, down, across),
         across.split(dense),
         down.tiles,
         target,
     )
-    return (down.join(product),)
+    return (down.join(tiles),)
 
 
 def sample(
-    problem: Problem, target: Target, left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array
+    product: Product, target: Target, left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array
 ) -> tuple[jax.Array]:
     """The named blocks of `left` [M, K] times the transpose of `right` [N, K]."""
-    down, across = _axes(problem, target)
-    tiles = backends.load(problem.backend, target, "matmul").sample(
+    down, across = _axes(product, target)
+    tiles = backends.load(product.backend, target, "matmul").sample(
         down.split(left), across.split(right), *_tile_coordinates(rows, cols, down, across), target
     )
     blocks = tiles.reshape(-1, down.cuts, across.cuts, down.tile, across.tile).swapaxes(2, 3)

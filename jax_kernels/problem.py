@@ -1,13 +1,4 @@
-"""One attention call, as a backend receives it.
-
-A backend is a module `attention` with two functions over [B, H, L, D] arrays, none of them empty:
-
-    forward(problem, query, key, value, sinks) -> (out, row_max, row_sum)
-    backward(problem, query, key, value, out, row_max, row_sum, d_out, d_lse) -> (d_query, d_key, d_value)
-
-`sinks` is None or float32 [H]. `row_max` and `row_sum` are float32 [B, H, Lq]: each query's last `softmax.Running`,
-which includes the sink.
-"""
+"""One attention call, as a backend receives it beside its arrays."""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""The table of backends, and the choice among them."""
+"""The table of backends, and the choice among them.
+
+A backend is a package with the modules `attention` and `matmul`. The first has two functions, over the records of
+`jax_kernels.records`, in which no array is empty. The sinks' gradient is worked out for it.
+
+    forward(problem, inputs) -> Saved
+    backward(problem, inputs, saved, cotangents) -> Gradients
+"""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from jax_kernels.expr.nodes import Array
+from jax_kernels.arrays import Array
 
 _BIAS, _FRACTION_BITS = 127, 23  # of a float32
 # Of x**4 down to x**0 in (2**x - 1) / x, fitted on [0, 1] so that 2**x is within 1.4 units in the last place.
@@ -18,7 +18,8 @@ def exp(x: Array) -> Array:
     """By products and sums alone, for x up to 88. It is exactly 1 at 0, and 0 at -inf."""
     power = jnp.maximum(x * math.log2(math.e), -_BIAS)
     whole = jnp.floor(power)
-    fraction, slope = power - whole, _COEFFICIENTS[0]
+    fraction = power - whole
+    slope: Array = _COEFFICIENTS[0]
     for coefficient in _COEFFICIENTS[1:]:
         slope = slope * fraction + coefficient
     scale = lax.bitcast_convert_type((whole.astype(jnp.int32) + _BIAS) << _FRACTION_BITS, jnp.float32)

@@ -18,8 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends import refined
-from jax_kernels.expr.nodes import SCORE, TRUE, Array, evaluate
+from jax_kernels.expr.nodes import SCORE, TRUE, evaluate
 from jax_kernels.problem import Terms
 
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN

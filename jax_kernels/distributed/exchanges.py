@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import lax
 
-from jax_kernels.expr.nodes import TRUE, Array, Expr, apply
+from jax_kernels.arrays import Array
+from jax_kernels.expr.nodes import TRUE, Expr, apply
 
 AXIS = "sequence"
 

@@ -1,8 +1,9 @@
-"""`attention.forward` and `attention.backward` over a mesh, for a partitioner that cannot split a kernel by itself."""
+"""A backend over a mesh: it runs once on each shard, under `shard_map`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,68 +11,57 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jax_kernels import attention, backends
-from jax_kernels.attention import BACKWARD_ARRAYS, Options
-from jax_kernels.backends import softmax
-from jax_kernels.backends.softmax import Running
+from jax_kernels.arrays import Array
 from jax_kernels.distributed import exchanges
 from jax_kernels.distributed.partition import Partition, Shards
-from jax_kernels.expr.nodes import Array
 from jax_kernels.problem import Problem
-from jax_kernels.target import Target
+from jax_kernels.records import AXES, Cotangents, Gradients, Inputs, Saved
 
-_TOKENS = PartitionSpec("batch", "heads", exchanges.AXIS)
-
-
-def forward(
-    static: tuple[Options, Shards], target: Target, query: Array, key: Array, value: Array, *extras: Array
-) -> tuple[Array, ...]:
-    options, shards = static
-    sinks, operands = attention.split(options, extras)
-    partition = Partition(attention.pose(options, target, query, key, operands), shards)
-    backend = backends.load(options.backend, target, "attention")
-    queries, keys = partition.queries, partition.keys
-
-    def on_shard(problem: Problem, shard: Array, tokens: Sequence[Array], sinks: Array | None) -> list[Array]:
-        views = [route.fetch(x, shard) for route, x in zip((queries, keys, keys), tokens, strict=True)]
-        out, *state = (queries.give_back(x, shard) for x in backend.forward(problem, *views, sinks))
-        return [out, softmax.log_sum_exp(problem.terms, Running(*state)), *state]
-
-    return _on_each_shard(on_shard, partition, shards, (query, key, value), sinks)
+_MESH_AXES = {"B": "batch", "H": "heads", "Hkv": "heads", "Lq": exchanges.AXIS, "Lkv": exchanges.AXIS}
 
 
-def backward(static: tuple[Options, Shards], target: Target, *arrays: Array) -> tuple[Array, ...]:
-    options, shards = static
-    query, key, _, *results = arrays[:BACKWARD_ARRAYS]
-    sinks, operands = attention.split(options, arrays[BACKWARD_ARRAYS:])
-    whole = attention.pose(options, target, query, key, operands)
-    partition = Partition(whole, shards)
-    backend = backends.load(options.backend, target, "attention")
-    input_routes = (partition.queries, partition.keys, partition.keys)
+@dataclass(frozen=True)
+class OnEachShard:
+    """It has a backend's two functions, for whole arrays."""
 
-    def on_shard(problem: Problem, shard: Array, tokens: Sequence[Array], _: None) -> list[Array]:
-        if shards.sequence > 1:  # else the compiler may keep the forward's views alive, in every layer
-            tokens = lax.optimization_barrier(tokens)
-        all_routes = (*input_routes, *[partition.queries] * len(results))
-        grads = backend.backward(problem, *(r.fetch(x, shard) for r, x in zip(all_routes, tokens, strict=True)))
-        return [route.give_back(grad, shard) for route, grad in zip(input_routes, grads, strict=True)]
+    backend: Any
+    shards: Shards
 
-    grads = _on_each_shard(on_shard, partition, shards, arrays[:BACKWARD_ARRAYS], None)
-    return grads if sinks is None else (*grads, attention.sink_gradient(whole.terms, sinks, *results))
+    def forward(self, problem: Problem, inputs: Inputs) -> Saved:
+        return self._map(self.backend.forward, problem, [inputs], fetches_anew=False)
+
+    def backward(self, problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
+        """Unless it fetches anew, the compiler may keep the forward's views alive, in every layer."""
+        given = [inputs._replace(sinks=None), saved, cotangents]
+        return self._map(self.backend.backward, problem, given, fetches_anew=self.shards.sequence > 1)
+
+    def _map(self, function: Callable[..., Any], problem: Problem, given: list[Any], fetches_anew: bool) -> Any:
+        partition = Partition(problem, self.shards)
+        given[0] = given[0]._replace(seed=None, operands=())  # the problem has them as tables
+
+        def exchanged(method: str, record: Any, shard: Array) -> Any:
+            def one(name: str, array: Array) -> Array:
+                exchange = partition.keys if "Lkv" in AXES[name] else partition.queries
+                return getattr(exchange, method)(array, shard) if {"Lq", "Lkv"} & set(AXES[name]) else array
+
+            return _by_slot(one, record)
+
+        def body(tables: Sequence[Array | None], number: Array, own: list[Any]) -> Any:
+            own = lax.optimization_barrier(own) if fetches_anew else own
+            views = [exchanged("fetch", record, number[0]) for record in own]
+            return exchanged("give_back", function(partition.problem(tables, number[0]), *views), number[0])
+
+        tables, table_specs = partition.inputs()
+        specs = [_by_slot(lambda name, _: PartitionSpec(*map(_MESH_AXES.get, AXES[name])), record) for record in given]
+        mapped = jax.shard_map(
+            body,
+            mesh=AbstractMesh(tuple(self.shards), Shards._fields),
+            in_specs=(table_specs, PartitionSpec(exchanges.AXIS), specs),
+            out_specs=PartitionSpec("batch", "heads", exchanges.AXIS),
+            check_vma=False,
+        )
+        return mapped(tables, jnp.arange(self.shards.sequence, dtype=jnp.int32), given)
 
 
-def _on_each_shard(
-    fn: Callable[..., list[Array]], partition: Partition, shards: Shards, tokens: Sequence[Array], sinks: Any
-) -> tuple[Array, ...]:
-    def body(tables: Sequence[Array | None], number: Array, *arguments: Any) -> list[Array]:
-        return fn(partition.problem(tables, number[0]), number[0], *arguments)
-
-    tables, table_specs = partition.inputs()
-    mapped = jax.shard_map(
-        body,
-        mesh=AbstractMesh(tuple(shards), Shards._fields),
-        in_specs=(table_specs, PartitionSpec(exchanges.AXIS), _TOKENS, PartitionSpec("heads")),
-        out_specs=_TOKENS,
-        check_vma=False,
-    )
-    return tuple(mapped(tables, jnp.arange(shards.sequence, dtype=jnp.int32), tokens, sinks))
+def _by_slot(change: Callable[[str, Array], Any], record: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, array: change(path[0].name, array), record)

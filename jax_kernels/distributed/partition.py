@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jax_kernels.arrays import Array
 from jax_kernels.distributed import exchanges, reach
 from jax_kernels.distributed.exchanges import Gathered, Halo, Own
-from jax_kernels.expr.nodes import KV, Array, Expr, apply, constant, rewrite
+from jax_kernels.expr.nodes import KV, Expr, apply, constant, rewrite
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan import hidden
 from jax_kernels.problem import Problem
@@ -56,7 +57,7 @@ class Partition:
     def __init__(self, whole: Problem, shards: Shards) -> None:
         self._target, scope = whole.target, whole.scope
         self.queries, self.keys = reach.choose(whole.terms.mask, scope, shards.sequence)
-        self._routes = {
+        self._exchanges = {
             "b": Own(shards.batch, scope.batch // shards.batch),
             "h": Own(shards.heads, scope.heads // shards.heads),
             "q": self.queries,
@@ -88,45 +89,45 @@ class Partition:
             self._tables[piece.table] if table is None else self._view(piece, table, shard)
             for piece, table in zip(self._slices, inputs, strict=True)
         ]
-        batch, heads, q_len, kv_len = (route.length for route in self._routes.values())
+        batch, heads, q_len, kv_len = (exchange.length for exchange in self._exchanges.values())
         scope = Scope(batch, heads, q_len, kv_len, tables, self._likely)
         return Problem(self._terms, scope, self._target, self._hides_no_key)
 
     def _view(self, piece: _Slice, table: Array, shard: Array) -> Array:
         for axis in piece.axes:
-            route = self._routes[axis.side]
+            exchange = self._exchanges[axis.side]
             if axis not in piece.sharded:
-                assert isinstance(route, Halo)
-                table = route.cut(table, shard, axis.number, axis.block)
+                assert isinstance(exchange, Halo)
+                table = exchange.cut(table, shard, axis.number, axis.block)
             elif axis.block:
-                table = route.fetch(table, shard, axis.number, axis.block)
+                table = exchange.fetch(table, shard, axis.number, axis.block)
         return table
 
     def _shard_number(self, side: str) -> Expr:
         """A sharded count, since `axis_index` would tie the program to the order of the devices."""
-        count = self._routes[side].count
+        count = self._exchanges[side].count
         self._tables.append(np.arange(count, dtype=np.int32))
         number = self._take(_Slice(len(self._tables) - 1, (_Axis(side, 0, 0),)), (constant(0),))
         self._likely[number] = constant(count - 1)
         return number
 
     def _on_shard(self, node: Expr) -> Expr | None:
-        if node.op in self._routes:
-            return self._routes[node.op].position(node, self._shard[node.op])
+        if node.op in self._exchanges:
+            return self._exchanges[node.op].position(node, self._shard[node.op])
         if not node.is_take:
             return None
-        axes = tuple(axis for side in self._routes if (axis := self._sliced_axis(node, side)))
+        axes = tuple(axis for side in self._exchanges if (axis := self._sliced_axis(node, side)))
         own = {axis.number for axis in axes}
         indices = (arg if axis in own else rewrite(arg, self._on_shard) for axis, arg in enumerate(node.args))
         return self._take(_Slice(node.value, axes), tuple(indices))
 
     def _sliced_axis(self, take: Expr, side: str) -> _Axis | None:
-        route = self._routes[side]
-        if route.count == 1 or isinstance(route, Gathered):
+        exchange = self._exchanges[side]
+        if exchange.count == 1 or isinstance(exchange, Gathered):
             return None
         for axis, (index, size) in enumerate(zip(take.args, self._tables[take.value].shape, strict=True)):
-            block = reach.block_of(index, size, side, route.count * route.span)
-            if block and route.keeps_whole(block):
+            block = reach.block_of(index, size, side, exchange.count * exchange.span)
+            if block and exchange.keeps_whole(block):
                 return _Axis(side, axis, block)
         return None
 

@@ -1,4 +1,4 @@
-"""Chooses a sharded sequence's routes by what the mask's expression proves, whatever its tensors hold."""
+"""Chooses a sharded sequence's exchanges by what the mask's expression proves, whatever its tensors hold."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.distributed.exchanges import Gathered, Halo, Mirrored, Own
 from jax_kernels.expr import lookups
 from jax_kernels.expr.nodes import Expr
-from jax_kernels.expr.scope import Scope, ceil_div
+from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier, widened
 
 _TILE = 128
@@ -19,7 +20,7 @@ _WORTH_MIRRORING = 0.85  # the share of the busiest shard's work that may remain
 
 
 def choose(mask: Expr, scope: Scope, count: int) -> tuple[Own, Own]:
-    """(the queries' route, the keys')."""
+    """(the queries' exchange, the keys')."""
     queries, keys = Own(count, scope.q_len // count), Own(count, scope.kv_len // count)
     if count == 1:
         return queries, keys
@@ -80,5 +81,5 @@ def _lookup_blocks(mask: Expr, scope: Scope, side: str) -> Iterator[int]:
                     yield block_of(index, size, side, scope.length(side))
 
 
-def _all_whole(route: Own, blocks: list[int]) -> bool:
-    return all(block and route.keeps_whole(block) for block in blocks)
+def _all_whole(exchange: Own, blocks: list[int]) -> bool:
+    return all(block and exchange.keeps_whole(block) for block in blocks)

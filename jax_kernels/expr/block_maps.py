@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_kernels import limits
-from jax_kernels.expr.nodes import Array
+from jax_kernels.arrays import Array
 
 
 def listed(indices: Array, kv_blocks: int) -> Array:

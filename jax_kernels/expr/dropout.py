@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from jax_kernels.expr.nodes import FALSE, Expr, apply
+from jax_kernels.arrays import Array
+from jax_kernels.expr.nodes import FALSE, KV, B, Expr, H, Q, apply, constant
+from jax_kernels.expr.scope import Scope
 
 
 def _fold(x: Expr, bits: int) -> Expr:
@@ -22,9 +22,11 @@ def _hash(state: Expr, *words: Expr) -> Expr:
     return state
 
 
-def keep(probability: float, seed: tuple[Expr, Expr], at: Mapping[str, Expr]) -> Expr:
-    """Whether the pair `at` survives. Each token is hashed once, which leaves one scramble for each pair."""
+def keep(probability: float, seed: Array, scope: Scope) -> Expr:
+    """Whether a pair survives. Each token is hashed once, which leaves one scramble for each pair."""
     if probability == 1:
         return FALSE
-    query, key = _hash(seed[0], at["b"], at["h"], at["q"]), _hash(seed[1], at["kv"])
+    scope.tables.append(seed)
+    low, high = (Expr("take", (constant(word),), len(scope.tables) - 1) for word in (0, 1))
+    query, key = _hash(low, B, H, Q), _hash(high, KV)
     return apply("ge", _scramble(apply("add", query, key)), int(probability * 2**32) - 2**31)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kernels.expr.nodes import CONSTANTS, Array, Expr, apply, rewrite
-from jax_kernels.expr.scope import Scope, pad_to_multiple
+from jax_kernels.arrays import Array, pad_to_multiple
+from jax_kernels.expr.nodes import CONSTANTS, Expr, apply, rewrite
+from jax_kernels.expr.scope import Scope
 
 # Made from a position in fewer cycles than it takes to fetch a feature.
 _CHEAP = {"q", "kv", "add", "sub", "lt", "le", "gt", "ge", "and", "or", "not", *CONSTANTS}

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kernels.expr.nodes import Array, Expr, apply, namespace
-from jax_kernels.expr.scope import Scope, ceil_div, pad_to_multiple
+from jax_kernels.arrays import Array, ceil_div, namespace, pad_to_multiple
+from jax_kernels.expr.nodes import Expr, apply
+from jax_kernels.expr.scope import Scope
 
 
 @dataclass(frozen=True)

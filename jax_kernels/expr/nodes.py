@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -17,16 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_kernels.arrays import Array
 from jax_kernels.expr import precise
-
-Array = Any  # a numpy array on the host, a JAX array in the graph
 
 _READS = {name: (name,) for name in ("b", "h", "q", "kv", "score", "take")} | {"pair": ("q", "kv")}
 
 
-@dataclass(frozen=True)
+_nodes: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
 class Expr:
-    """One node. `op` is a key of `OPERATIONS`, or:
+    """One node. Equal nodes are one object, so to compare two never walks them. `op` is a key of `OPERATIONS`, or:
 
     - "b", "h", "q", "kv", "score": an argument;
     - "bool", "int", "float": the constant `value`;
@@ -36,18 +39,23 @@ class Expr:
     """
 
     op: str
-    args: tuple[Expr, ...] = ()
-    value: Any = None
-    reads: frozenset[str] = field(init=False, compare=False, repr=False)  # the arguments, and "take"
-    _hash: int = field(init=False, compare=False, repr=False)
+    args: tuple[Expr, ...]
+    value: Any
+    reads: frozenset[str]  # the arguments, and "take"
+    depth: int
 
-    def __post_init__(self) -> None:
-        own = _READS.get(self.op, ())
-        object.__setattr__(self, "reads", frozenset(own).union(*(arg.reads for arg in self.args)))
-        object.__setattr__(self, "_hash", hash((self.op, self.args, self.value)))
+    def __new__(cls, op: str, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
+        key = op, args, value.hex() if isinstance(value, float) else value  # -0.0 is not 0.0, and NaN is NaN
+        with _lock:
+            if (node := _nodes.get(key)) is None:
+                node = _nodes[key] = super().__new__(cls)
+                node.op, node.args, node.value = op, args, value
+                node.reads = frozenset(_READS.get(op, ())).union(*(arg.reads for arg in args))
+                node.depth = (op != "within") + max((arg.depth for arg in args), default=0)
+        return node
 
-    def __hash__(self) -> int:
-        return self._hash
+    def __repr__(self) -> str:
+        return f"Expr({self.op!r}, {len(self.args)} args, {self.value!r})"
 
     @property
     def is_static(self) -> bool:
@@ -100,6 +108,16 @@ def apply(op: str, *args: Expr | bool | int | float) -> Expr:
     if op == "not" and nodes[0].op == "bool":
         return constant(not nodes[0].value)
     return Expr(op, nodes)
+
+
+def within(x: Expr, low: bool | int, high: bool | int, mark: Hashable = None) -> Expr:
+    """x, which is promised to lie in these bounds. A mark tells this use of x from the others."""
+    return Expr("within", (x, constant(low), constant(high)), mark)
+
+
+def bare(x: Expr) -> Expr:
+    """Without the promises round it."""
+    return bare(x.args[0]) if x.op == "within" else x
 
 
 def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
@@ -217,6 +235,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "floor": _named("floor"),
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
+    "within": lambda xp, x, low, high: x,  # a promise, for `ranges`
     "with_slope": lambda xp, value, carrier: _with_slope(lax.stop_gradient(value), carrier),
     "kept": precise.kept,
     "magnified": precise.magnified,
@@ -247,8 +266,3 @@ def evaluate(
 
     with np.errstate(all="ignore"):  # integers wrap on the host as they do on a device
         return visit(expr)
-
-
-def namespace(*arrays: Array) -> Any:
-    """numpy where every array is on the host, else jax.numpy."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

@@ -1,19 +1,6 @@
-"""Reads an expression from the JSON text in which it crosses a PyTorch custom op.
+"""Reads an expression from the JSON text in which it crosses a PyTorch operator.
 
-    true, 3, 0.5                          a constant
-    "b", "h", "q", "kv", "score"          an argument
-    [operation, x, ...]                   one of `predicate.OPERATIONS`
-    ["take", table, index, ...]           an element; indices are clamped, so an axis of size 1 broadcasts
-    ["size", table, axis]                 the length of an axis
-    ["from", n, x]                        x, with its operands numbered from n
-    ["let", {name: x, ...}, y]            y, in which, as in each later x, a name stands for its x
-    ["shift", offset, x]                  x at q + offset, which saturates at `MAX_POSITION`
-    ["spans", length, x]                  x, which has `length` rows; under a shift the others are empty
-
-A table is the number of an operand, or:
-
-    ["listed", operand, block_size]       the layout that has the key blocks listed on the operand's last axis
-    ["bigbird", block_size, window_blocks, global_blocks, random_blocks, seed]
+`torch_bsattn._mask.syntax` writes that text, and gives its grammar.
 """
 
 from __future__ import annotations
@@ -26,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps
-from jax_kernels.expr.nodes import KV, SCORE, Array, B, Expr, H, Q, apply, constant
-from jax_kernels.expr.scope import Scope, ceil_div
+from jax_kernels.expr.nodes import KV, SCORE, B, Expr, H, Q, apply, constant
+from jax_kernels.expr.scope import Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 
-ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE}
+ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_q": Q, "own_kv": KV}
 
 
 @dataclass(frozen=True)
@@ -40,7 +28,7 @@ class _Place:
 
     arguments: Mapping[str, Expr]
     first_operand: int
-    spans: list[Expr]  # the nearest shift collects these
+    spans: list[Expr]  # the nearest "bounded" collects these
     shifts: int = 0
 
 
@@ -51,14 +39,12 @@ class Reader:
         self._scope = scope
         self._operands = operands
         self._tables: dict[str, int] = {}
-        # One object for equal definitions: to compare two copies takes time exponential in their depth.
-        self._defined: dict[Expr, Expr] = {}
 
     def read(self, source: str, arguments: Mapping[str, Expr] = ARGUMENTS) -> Expr:
         return self._read(json.loads(source), _Place(arguments, 0, []))
 
     def _read(self, node: Any, place: _Place, negated: bool = False) -> Expr:
-        """Negations sink below shifts, so that a row outside a shifted mask stays empty under `~`."""
+        """Negations sink to the leaves, so that a query outside a bounded mask stays empty under `~`."""
         match node:
             case ["not", inner]:
                 return self._read(inner, place, not negated)
@@ -70,24 +56,31 @@ class Reader:
             case ["let", definitions, inner]:
                 names = dict(place.arguments)
                 for name, definition in definitions.items():
-                    value = self._read(definition, replace(place, arguments=names))
-                    names[name] = self._defined.setdefault(value, value)
+                    names[name] = self._read(definition, replace(place, arguments=names))
                 return self._read(inner, replace(place, arguments=names), negated)
-            case ["shift", offset, inner]:
-                q = apply("add", place.arguments["q"], self._read(offset, place))
-                if (place.shifts + 1) * MAX_SHIFT + MAX_LENGTH > MAX_POSITION:
-                    q = apply("min", apply("max", q, -MAX_POSITION), MAX_POSITION)
-                shifted = _Place({**place.arguments, "q": q}, place.first_operand, [], place.shifts + 1)
-                body = self._read(inner, shifted, negated)
-                if not shifted.spans:
+            case ["at", side, operand, is_relative, inner]:
+                return self._read(inner, self._moved(place, side, operand, is_relative), negated)
+            case ["bounded", inner]:
+                spans: list[Expr] = []
+                body, q = self._read(inner, replace(place, spans=spans), negated), place.arguments["q"]
+                if not spans:
                     return body
-                length = reduce(lambda a, b: apply("min", a, b), shifted.spans)
+                length = reduce(lambda a, b: apply("min", a, b), spans)
                 return apply("and", apply("and", apply("ge", q, 0), apply("lt", q, length)), body)
             case ["spans", length, inner]:
                 place.spans.append(self._read(length, place))
                 return self._read(inner, place, negated)
         value = self._value(node, place)
         return apply("not", value) if negated else value
+
+    def _moved(self, place: _Place, side: str, operand: int, is_relative: bool) -> _Place:
+        rank = self._operands[place.first_operand + operand].ndim
+        position = self._value(["take", operand, *("b", f"own_{side}")[:rank]], place)
+        if is_relative:
+            position = apply("add", place.arguments[side], position)
+            if (place.shifts + 1) * MAX_SHIFT + MAX_LENGTH > MAX_POSITION:
+                position = apply("min", apply("max", position, -MAX_POSITION), MAX_POSITION)
+        return replace(place, arguments={**place.arguments, side: position}, shifts=place.shifts + is_relative)
 
     def _value(self, node: Any, place: _Place) -> Expr:
         match node:
@@ -126,5 +119,6 @@ class Reader:
                 return block_maps.listed(self._operands[operand], ceil_div(kv_len, block_size))
             case ["bigbird", block_size, *pattern]:
                 # At least square, so that a shifted query finds the row that it had in training.
-                return block_maps.bigbird(ceil_div(max(q_len, kv_len), block_size), ceil_div(kv_len, block_size), *pattern)
+                rows, columns = (ceil_div(length, block_size) for length in (max(q_len, kv_len), kv_len))
+                return block_maps.bigbird(rows, columns, *pattern)
         return self._operands[table]

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Array = Any
+from jax_kernels.arrays import Array
+
 Limbs = Sequence[Array]
 Part = tuple[int, Array]  # of a sum, with the place of the limb whose size it has
 

@@ -1,13 +1,19 @@
-"""Interval arithmetic: bounds on an operation's result from bounds on its arguments."""
+"""The one range analysis: bounds on an operation's result from bounds on its arguments.
+
+The planner asks it of each tile, and the front end of a whole call. Integers are int32, and where one may wrap it gets
+the whole range. Arrays of Python's ints, which never wrap, serve for the values that take several limbs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_kernels.expr.nodes import OPERATIONS, Array
+from jax_kernels.arrays import Array
+from jax_kernels.expr.nodes import CONSTANTS, OPERATIONS, Expr
 
 _INT = np.iinfo(np.int32)
 _SAFE = np.float32(0.999 * _INT.max)
@@ -60,6 +66,8 @@ def _only_if(xp: Any, valid: Array, bounds: Interval) -> Interval:
 def _arithmetic(op: str) -> Callable[..., Interval]:
     def bound(xp: Any, a: Interval, b: Interval) -> Interval:
         exact = _extremes(xp, op, a, b)
+        if exact.low.dtype == object:
+            return exact
         if exact.low.dtype != np.int32:  # an infinity may hide a NaN between the ends
             return _only_if(xp, xp.isfinite(exact.low) & xp.isfinite(exact.high), exact)
         rough = _extremes(xp, op, *(Interval(*(end.astype(np.float32) for end in x)) for x in (a, b)))
@@ -81,16 +89,30 @@ def _absolute(xp: Any, a: Interval) -> Interval:
 
 
 def _quotient(op: str) -> Callable[..., Interval]:
-    return lambda xp, a, b: _only_if(xp, b.low > 0, _extremes(xp, op, a, b))
+    def bound(xp: Any, a: Interval, b: Interval) -> Interval:
+        corners = _extremes(xp, op, a, b)
+        if a.low.dtype != np.int32:
+            return _only_if(xp, b.low > 0, corners)
+        size, has_one_sign = _absolute(xp, a).high, (b.low > 0) | (b.high < 0)
+        bounds = Interval(xp.where(has_one_sign, corners.low, -size), xp.where(has_one_sign, corners.high, size))
+        return _only_if(xp, (b.low > 0) | (a.low > _INT.min), bounds)
+
+    return bound
 
 
 def _remainder(xp: Any, a: Interval, b: Interval) -> Interval | None:
     if a.low.dtype != np.int32:
         return None
     turns = _extremes(xp, "floordiv", a, b)
-    unbroken = (b.low == b.high) & (turns.low == turns.high)
+    unbroken = (b.low > 0) & (b.low == b.high) & (turns.low == turns.high)
     low, high = (OPERATIONS["mod"](xp, end, b.low) for end in a)
-    return _only_if(xp, b.low > 0, Interval(xp.where(unbroken, low, np.int32(0)), xp.where(unbroken, high, b.high - 1)))
+    least, most = xp.minimum(b.low, np.int32(-1)) + 1, xp.maximum(b.high, np.int32(1)) - 1
+    return Interval(xp.where(unbroken, low, least), xp.where(unbroken, high, most))
+
+
+def _shift_left(xp: Any, a: Interval, b: Interval) -> Interval:
+    factor = Interval(*(xp.left_shift(np.int32(1), end & 31) for end in b))
+    return _only_if(xp, (b.low >= 0) & (b.high < 31), _arithmetic("mul")(xp, a, factor))
 
 
 def _shift_right(xp: Any, a: Interval, b: Interval) -> Interval:
@@ -108,8 +130,19 @@ def _rising(op: str) -> Callable[..., Interval]:
     return lambda xp, *args: Interval(*(OPERATIONS[op](xp, *ends) for ends in zip(*args, strict=True)))
 
 
-def _logical(rule: Callable[..., Interval]) -> Callable[..., Interval | None]:
-    return lambda xp, *args: rule(xp, *args) if args[0].low.dtype == np.bool_ else None
+def _bitwise(op: str, on_bools: Callable[..., Interval]) -> Callable[..., Interval]:
+    def bound(xp: Any, a: Interval, b: Interval) -> Interval:
+        if a.low.dtype == np.bool_:
+            return on_bools(xp, a, b)
+        ones = xp.maximum(xp.maximum(a.high, ~a.low), xp.maximum(b.high, ~b.low))
+        for count in (1, 2, 4, 8, 16):  # every bit that either may use
+            ones = ones | ones >> count
+        if op != "and":
+            return Interval(xp.where((a.low >= 0) & (b.low >= 0), np.int32(0), ~ones), ones)
+        high = xp.minimum(*(xp.where(x.low >= 0, x.high, ones) for x in (a, b)))
+        return Interval(xp.where((a.low >= 0) | (b.low >= 0), np.int32(0), ~ones), high)
+
+    return bound
 
 
 def _to_int(xp: Any, a: Interval) -> Interval:
@@ -135,8 +168,9 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
     **{op: _quotient(op) for op in ("div", "floordiv")},
     **{op: _rising(op) for op in ("min", "max", "floor", "to_float", "kept")},
     **{op: _rising(op) for op in ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh")},  # inexact, so in no mask
-    **{op: _logical(_rising(op)) for op in ("and", "or")},
-    "xor": _logical(_unequal),
+    **{op: _bitwise(op, _rising(op)) for op in ("and", "or")},
+    "xor": _bitwise("xor", _unequal),
+    "shl": _shift_left,
     "not": _not,
     "neg": _negative,
     "abs": _absolute,
@@ -149,7 +183,35 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
 
 def bound(xp: Any, op: str, *args: Interval | None) -> Interval | None:
     """Bounds on the result, or None for a number of which nothing is known. A boolean always has bounds."""
+    if op == "within":
+        x, low, high = (args[0] or Interval(args[1].low, args[2].high), *args[1:])  # type: ignore[union-attr]
+        return Interval(xp.maximum(x.low, low.low), xp.minimum(x.high, high.high))  # type: ignore[union-attr]
+    if op in ("limb0", "with_slope", "narrowed"):  # these three are bounded only to within a rounding
+        return args[0]
+    op, args = (op[len("float64_") :], args[::3]) if op.startswith("float64_") else (op.removeprefix("rounded_"), args)
     if any(arg is None for arg in args):
         return MAYBE if op in _TESTS else None
     with np.errstate(all="ignore"):
         return _RULES[op](xp, *args) if op in _RULES else None
+
+
+def over(
+    expr: Expr, leaf: Callable[[Expr], Interval | None], known: MutableMapping[Expr, Interval | None]
+) -> Interval | None:
+    """Bounds on a whole expression, on the host. `leaf` bounds each argument and take; `known` keeps the results."""
+    if expr not in known:
+        if expr.op in CONSTANTS:
+            known[expr] = Interval(*[CONSTANTS[expr.op](expr.value)] * 2)
+        elif expr.op in OPERATIONS:
+            known[expr] = bound(np, expr.op, *(over(arg, leaf, known) for arg in expr.args))
+        else:
+            known[expr] = leaf(expr)
+    return known[expr]
+
+
+_promised: MutableMapping[Expr, Interval | None] = weakref.WeakKeyDictionary()
+
+
+def promised(expr: Expr) -> Interval | None:
+    """The bounds that follow from its constants and its "within" nodes alone."""
+    return over(expr, lambda _: None, _promised)

@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_kernels.expr.nodes import Array, B, Expr, H, constant, evaluate, namespace
+from jax_kernels.arrays import Array, namespace
+from jax_kernels.expr.nodes import B, Expr, H, constant, evaluate
 
 
 @dataclass
@@ -84,18 +85,3 @@ class Scope:
             return None
         where = tuple(min(max(i.value, 0), n - 1) if i.op == "int" else slice(sizes[i.op]) for i, n in pairs)
         return table[where].reshape([size if axis in axes else 1 for axis, size in sizes.items()])
-
-
-def pad_to_multiple(x: Array, multiple: int, axis: int = -1, **mode: Any) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, -x.shape[axis] % multiple)
-    return namespace(x).pad(x, widths, **mode) if widths[axis][1] else x
-
-
-def bytes_of(*arrays: Any) -> int:
-    """Of arrays, or of their shapes and dtypes."""
-    return sum(int(array.size) * array.dtype.itemsize for array in arrays)
-
-
-def ceil_div(size: Any, step: int) -> Any:
-    return (size + step - 1) // step

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_kernels.arrays import Array, ceil_div, namespace, pad_to_multiple
 from jax_kernels.expr import lookups, ranges
-from jax_kernels.expr.nodes import Array, Expr, apply, constant, namespace
+from jax_kernels.expr.nodes import Expr, apply, constant
 from jax_kernels.expr.ranges import Interval
-from jax_kernels.expr.scope import Scope, ceil_div, pad_to_multiple
+from jax_kernels.expr.scope import Scope
 
 _SIGNATURE_SHIFTS = np.arange(27, 0, -5, dtype=np.int32).reshape(-1, 1, 1, 1, 1)  # 5 bits of a hash for each word
 

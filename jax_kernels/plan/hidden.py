@@ -44,15 +44,13 @@ def holds_on_the_diagonal(mask: Expr, scope: Scope) -> bool:
 
 def _on_diagonal(mask: Expr) -> Expr:
     """The mask where q is kv, so that a token's label equals itself."""
-    unique: dict[Expr, Expr] = {}  # to compare two copies takes time exponential in their depth
 
     @cache
     def visit(node: Expr) -> Expr:
         args = tuple(map(visit, node.args))
         if node.op == "eq" and args[0] is args[1]:
             return TRUE
-        node = KV if node == Q else Expr(node.op, args, node.value)
-        return unique.setdefault(node, node)
+        return KV if node == Q else Expr(node.op, args, node.value)
 
     return visit(mask)
 

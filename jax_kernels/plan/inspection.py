@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kernels.expr.nodes import Array, Expr, constant
+from jax_kernels.arrays import Array, pad_to_multiple
+from jax_kernels.expr.nodes import Expr, constant, evaluate
 from jax_kernels.expr.parse import ARGUMENTS, Reader
-from jax_kernels.expr.scope import Scope, pad_to_multiple
+from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier
 from jax_kernels.plan.planner import plan
 from jax_kernels.target import Target
@@ -37,6 +38,14 @@ def dense(view: View, target: Target, *operands: Array) -> tuple[Array]:
     """bool [B or 1, H or 1, q_len, kv_len]."""
     mask, scope = view.read(operands)
     return (scope.pairs(mask, jnp.arange(view.q_len, dtype=jnp.int32)),)
+
+
+def dense_on_host(view: View, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """The same for a tiny mask, in NumPy, with no compile. Its axes broadcast to [B, H, q_len, kv_len]."""
+    mask, scope = view.read(operands)
+    grid = np.indices((view.batch, view.heads, view.q_len, view.kv_len), np.int32, sparse=True)
+    positions = dict(zip(("b", "h", "q", "kv"), grid, strict=True))
+    return evaluate(mask, lambda node, *at: scope.take(node, *at) if node.is_take else positions[node.op], np)
 
 
 def pair_counts(view: View, target: Target, *operands: Array) -> tuple[Array]:

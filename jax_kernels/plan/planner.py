@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from jax_kernels import limits
-from jax_kernels.expr.nodes import Array, Expr, namespace
-from jax_kernels.expr.scope import Scope, pad_to_multiple
+from jax_kernels.arrays import Array, namespace, pad_to_multiple
+from jax_kernels.expr.nodes import Expr
+from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier
 from jax_kernels.plan.schedule import Schedule
 from jax_kernels.target import Target

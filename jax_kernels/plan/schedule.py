@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jax_kernels.expr.nodes import Array
+from jax_kernels.arrays import Array
 
 
 class Schedule(NamedTuple):

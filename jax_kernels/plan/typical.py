@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.expr import lookups
 from jax_kernels.expr.nodes import FALSE, KV, TRUE, Expr, Q, apply, constant, rewrite
-from jax_kernels.expr.scope import Scope, ceil_div
+from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier
 
 _DOCUMENT_LENGTH = 2700  # the mean length of a token's document, when lengths are even from 200 to 4,000

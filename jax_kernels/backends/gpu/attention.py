@@ -15,49 +15,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.gpu.launch import Span, read, side_for, whole, write
 from jax_kernels.backends.gpu.walk import Program, Step, Walk
 from jax_kernels.backends.softmax import Running, matmul
-from jax_kernels.expr.nodes import Array
 from jax_kernels.problem import Problem
+from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
 
-def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> list[Array]:
-    inputs = {"query": query, "key": key, "value": value} | ({} if sinks is None else {"sinks": sinks})
+def forward(problem: Problem, inputs: Inputs) -> Saved:
+    query, key, value = inputs.query, inputs.key, inputs.value
+    arrays = {"query": query, "key": key, "value": value} | ({} if inputs.sinks is None else {"sinks": inputs.sinks})
     statistic = jax.ShapeDtypeStruct(query.shape[:3], jnp.float32)
-    out = jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype)
-    outputs = {"out": out, "row_max": statistic, "row_sum": statistic}
-    return Walk(problem, "forward", "q", key, value).run(
-        _forward_kernel, inputs, outputs, key.shape[3] + value.shape[3]
-    )
+    outputs = Saved(jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), statistic, statistic)
+    walk = Walk(problem, "forward", "q", key, value)
+    return Saved(*walk.run(_forward_kernel, arrays, outputs._asdict(), key.shape[3] + value.shape[3]))
 
 
-def backward(
-    problem: Problem,
-    query: Array,
-    key: Array,
-    value: Array,
-    out: Array,
-    row_max: Array,
-    row_sum: Array,
-    d_out: Array,
-    d_lse: Array,
-) -> tuple[Array, ...]:
-    inputs = {"query": query, "key": key, "value": value, "d_out": d_out, "row_max": row_max}
+def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
+    query, key, value = inputs.query, inputs.key, inputs.value
+    arrays = {"query": query, "key": key, "value": value, "d_out": cotangents.d_out, "row_max": saved.row_max}
     d_query, factor, delta = Walk(problem, "d_query", "q", key, value).run(
         _d_query_kernel,
-        inputs | {"out": out, "row_sum": row_sum, "d_lse": d_lse},
-        {"d_query": _like(query), "factor": _like(row_sum), "delta": _like(row_sum)},
+        arrays | {"out": saved.out, "row_sum": saved.row_sum, "d_lse": cotangents.d_lse},
+        {"d_query": _like(query), "factor": _like(saved.row_sum), "delta": _like(saved.row_sum)},
         2 * key.shape[3] + value.shape[3],
     )
     d_key, d_value = Walk(problem, "d_key_value", "kv", key, value).run(
         _d_key_value_kernel,
-        inputs | {"factor": factor, "delta": delta},
+        arrays | {"factor": factor, "delta": delta},
         {"d_key": _like(key), "d_value": _like(value)},
         2 * key.shape[3] + 2 * value.shape[3],
     )
-    return d_query, d_key, d_value
+    return Gradients(d_query, d_key, d_value)
 
 
 def _forward_kernel(program: Program, refs: SimpleNamespace) -> None:

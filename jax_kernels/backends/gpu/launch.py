@@ -18,8 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from jax_kernels.expr.nodes import Array
-from jax_kernels.expr.scope import bytes_of
+from jax_kernels.arrays import Array, bytes_of
 from jax_kernels.target import Target
 
 SMALLEST_SIDE = 16  # of a matmul's operands

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.backends.gpu.launch import SMALLEST_SIDE, Resources, launch, nth, read, side_for, whole, write
 from jax_kernels.backends.softmax import matmul
 from jax_kernels.backends.sorting import sort_by
-from jax_kernels.expr.scope import ceil_div
 from jax_kernels.target import Target
 
 _WIDEST = 128

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends.gpu.launch import Resources, side_for
-from jax_kernels.expr.nodes import Array, Expr
+from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.planner import tile_side
 

@@ -17,12 +17,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jax_kernels.arrays import Array, ceil_div, namespace
 from jax_kernels.backends.gpu import gathers, tiling
 from jax_kernels.backends.gpu.launch import Span, launch, nth, read
 from jax_kernels.backends.softmax import Leaf
 from jax_kernels.expr import features
-from jax_kernels.expr.nodes import KV, TRUE, Array, Expr, Q, apply, evaluate, namespace, rewrite
-from jax_kernels.expr.scope import ceil_div
+from jax_kernels.expr.nodes import KV, TRUE, Expr, Q, apply, evaluate, rewrite
 from jax_kernels.plan import hidden, typical
 from jax_kernels.plan.planner import plan
 from jax_kernels.plan.schedule import Schedule

@@ -7,58 +7,51 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
 from jax_kernels.backends.tpu import backward as backward_kernel
 from jax_kernels.backends.tpu import cost
 from jax_kernels.backends.tpu import forward as forward_kernel
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.tiling import CELL, Workload
-from jax_kernels.expr.nodes import Array
-from jax_kernels.expr.scope import ceil_div, pad_to_multiple
 from jax_kernels.plan import hidden
 from jax_kernels.problem import Problem
+from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
 
-def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, ...]:
-    launch = _prepare(problem, query, key, value, is_backward=False)
-    arrays = (_blocked(query, launch.tiling.row.q_multiple), _blocked(key, CELL), _blocked(value, CELL))
-    out, *state = forward_kernel.forward(launch, *arrays, sinks)
-    batch, heads, q_len, _ = query.shape
-    out = _unblocked(out, (batch, heads, q_len, value.shape[3]), query.dtype)
-    return out, *(x.reshape(batch, heads, -1)[..., :q_len] for x in state)
+def forward(problem: Problem, inputs: Inputs) -> Saved:
+    launch = prepare(problem, inputs, is_backward=False)
+    out, row_max, row_sum = forward_kernel.forward(launch, _blocked_inputs(inputs, launch))
+    batch, heads, q_len, _ = inputs.query.shape
+    out = _unblocked(out, (batch, heads, q_len, inputs.value.shape[3]), inputs.query.dtype)
+    return Saved(out, *(x.reshape(batch, heads, -1)[..., :q_len] for x in (row_max, row_sum)))
 
 
-def backward(
-    problem: Problem,
-    query: Array,
-    key: Array,
-    value: Array,
-    out: Array,
-    row_max: Array,
-    row_sum: Array,
-    d_out: Array,
-    d_lse: Array,
-) -> tuple[Array, ...]:
-    launch = _prepare(problem, query, key, value, is_backward=True)
+def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
+    launch = prepare(problem, inputs, is_backward=True)
     multiple = launch.tiling.row.q_multiple
-    grads = backward_kernel.backward(
-        launch,
-        _blocked(query, multiple),
-        _blocked(key, CELL),
-        _blocked(value, CELL),
-        _blocked(out, multiple),
-        _statistic(row_max, multiple, np.inf),  # so that a padded query has no weights
-        _statistic(row_sum, multiple, 0.0),
-        _blocked(d_out, multiple),
-        _statistic(d_lse, multiple, 0.0),
+    blocked = _blocked_inputs(inputs, launch)
+    saved = Saved(
+        out=_blocked(saved.out, multiple),
+        row_max=_statistic(saved.row_max, multiple, np.inf),  # so that a padded query has no weights
+        row_sum=_statistic(saved.row_sum, multiple, 0.0),
     )
-    return tuple(_unblocked(grad, x.shape, x.dtype) for grad, x in zip(grads, (query, key, value), strict=True))
+    cotangents = Cotangents(_blocked(cotangents.d_out, multiple), _statistic(cotangents.d_lse, multiple, 0.0))
+    gradients = backward_kernel.backward(launch, blocked, saved, cotangents)
+    pairs = zip(gradients, (inputs.query, inputs.key, inputs.value), strict=True)
+    return Gradients(*(_unblocked(gradient, x.shape, x.dtype) for gradient, x in pairs))
+
+
+def _blocked_inputs(inputs: Inputs, launch: Launch) -> Inputs:
+    query = _blocked(inputs.query, launch.tiling.row.q_multiple)
+    return inputs._replace(query=query, key=_blocked(inputs.key, CELL), value=_blocked(inputs.value, CELL))
 
 
 def _kernel_dtype(array: Array) -> np.dtype[Any]:
     return np.dtype(np.float32) if array.dtype == np.float16 else array.dtype  # TPUs have no float16
 
 
-def _prepare(problem: Problem, query: Array, key: Array, value: Array, is_backward: bool) -> Launch:
+def prepare(problem: Problem, inputs: Inputs, is_backward: bool) -> Launch:
+    query, key, value = inputs.query, inputs.key, inputs.value
     problem = hidden.with_visible(problem, CELL)
     group = query.shape[1] // key.shape[1]
     widths = (ceil_div(x.shape[3], CELL) * CELL for x in (key, value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
@@ -10,29 +11,23 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import matmul
 from jax_kernels.backends.tpu.launch import Block, Launch, like
 from jax_kernels.backends.tpu.steps import Step, for_each_step, for_each_strip, nth, repeat, started_early
-from jax_kernels.expr.nodes import Array
+from jax_kernels.backends.tpu.tiling import CELL
+from jax_kernels.expr.nodes import TRUE
+from jax_kernels.records import Cotangents, Inputs, Saved
 
 _TILES_AT_ONCE = 2  # fills a matrix unit of width 256; wider products schedule badly at odd sizes
 _LOOKAHEAD = 2
 
 
-def backward(
-    launch: Launch,
-    query: Array,
-    key: Array,
-    value: Array,
-    out: Array,
-    row_max: Array,
-    row_sum: Array,
-    d_out: Array,
-    d_lse: Array,
-) -> list[Array]:
+def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents) -> list[Array]:
     """(d_query, d_key, d_value), as `launch` lays arrays out. Over several chunks `d_query` is float32."""
-    per_query = {"query": query, "out": out, "row_max": row_max, "row_sum": row_sum, "d_out": d_out, "d_lse": d_lse}
+    query, key, value = given.query, given.key, given.value
+    per_query = {"query": query, **saved._asdict(), **cotangents._asdict()}
     inputs = {name: launch.per_query(array) for name, array in per_query.items()}
     inputs |= {"key": launch.per_key(key), "value": launch.per_key(value)}
     outputs = {
@@ -86,16 +81,21 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
     d_out = {step: jnp.concatenate([refs.d_out[strip] for strip in step.strips]) for step in steps}
     per_query = refs.row_max, refs.factor, refs.delta
     statistics = {step: [[ref[strip] for ref in per_query] for strip in step.strips] for step in steps}
+    # A hidden value must not reach d_scores. To zero it takes transposes, which a narrow matrix unit's schedule has no
+    # room for; to select in each cell takes the vector unit, which a wide one has to wait for.
+    zeroes_values = launch.target.chip.mxu_width > CELL
+    terms = replace(launch.terms, visible=TRUE) if zeroes_values else launch.terms
     d_queries: dict[Step, list[Array]] = {step: [] for step in steps}  # [width, queries]
 
     def multiply(step: Step, slots: range) -> tuple[Array, Array, Array]:
         keys, values = step.gather(slots, refs.key), step.gather(slots, refs.value)
+        values = step.visible_rows(slots, values) if zeroes_values else values
         return keys, matmul(keys, queries[step], (1, 1)), matmul(values, d_out[step], (1, 1))
 
     def differentiate(step: Step, slot: int, column: int, *scores: Array) -> list[Array]:
         products, d_weights = (x[nth(slot % _TILES_AT_ONCE), nth(column)] for x in scores)
         leaf, allowed = step.leaf(slot, column), step.allowed(slot, column)
-        both = softmax.gradients(launch.terms, leaf, products, allowed, d_weights, *statistics[step][column])
+        both = softmax.gradients(terms, leaf, products, allowed, d_weights, *statistics[step][column])
         return [x.astype(refs.key.dtype) for x in both]
 
     columns = range(len(steps[0].strips))

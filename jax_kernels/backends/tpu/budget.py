@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.backends.tpu.pair_tables import Needs
 from jax_kernels.backends.tpu.tiling import CELL, RowShape, Workload
 from jax_kernels.expr import features
-from jax_kernels.expr.scope import ceil_div
 from jax_kernels.problem import Problem
 from jax_kernels.target import MIB, Chip
 

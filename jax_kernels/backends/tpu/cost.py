@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_kernels.arrays import ceil_div, pad_to_multiple
 from jax_kernels.backends.tpu import budget, pair_tables
 from jax_kernels.backends.tpu.ladder import abreast, best_ladder
 from jax_kernels.backends.tpu.tiling import CELL, RowShape, Tiling, Workload
 from jax_kernels.expr.nodes import OPERATIONS, Expr
-from jax_kernels.expr.scope import ceil_div, pad_to_multiple
 from jax_kernels.plan import typical
 from jax_kernels.problem import Problem
 

@@ -9,18 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.steps import Step, for_each_step, for_each_strip, nth, started_early
 from jax_kernels.backends.tpu.tiling import CELL
-from jax_kernels.expr.nodes import Array
+from jax_kernels.records import Inputs
 
 _LOOKAHEAD = 8  # cells
 
 
-def forward(launch: Launch, query: Array, key: Array, value: Array, sinks: Array | None) -> list[Array]:
+def forward(launch: Launch, given: Inputs) -> list[Array]:
     """(out, row_max, row_sum), with all arrays as `launch` lays them out. Over several chunks `out` is float32."""
+    query, key, value, sinks = given.query, given.key, given.value, given.sinks
     width = value.shape[-1]
     out = jax.ShapeDtypeStruct((*query.shape[:3], width), jnp.float32 if launch.is_chunked else query.dtype)
     statistic = jax.ShapeDtypeStruct((*query.shape[:2], 1, CELL), jnp.float32)

@@ -1,4 +1,4 @@
-"""A schedule as a TPU grid: block-COO coordinates to prefetch, and a page of tile lists for each."""
+"""A schedule as a TPU grid: block-COO coordinates to prefetch, and a sheet of tile lists for each."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels import limits
-from jax_kernels.expr.nodes import Array, namespace
-from jax_kernels.expr.scope import pad_to_multiple
+from jax_kernels.arrays import Array, namespace, pad_to_multiple
 from jax_kernels.plan.schedule import Schedule
 
-FULL, COUNT, TILES = range(3)  # where a row's list has these in its page
+FULL, COUNT, TILES = range(3)  # where a row's list has these in its sheet
 
 
 class Coordinates(NamedTuple):
@@ -22,12 +21,12 @@ class Coordinates(NamedTuple):
     chunk: Array  # int32 [chunks, 1]
     steps: Array  # int32 [chunks]: how many bands have work in the chunk, in any example or head; at least 1
     band: Array  # int32 [chunks, bands]: these first
-    page: Array  # int32 [chunks, bands]: and the number of each one's page
+    sheet: Array  # int32 [chunks, bands]: and the number of each one's sheet
 
 
 class Grid(NamedTuple):
     coordinates: Coordinates
-    pages: Array  # int32 [B or 1, H or 1, pages, 1, band_rows * stride]; SMEM holds two at a time
+    sheets: Array  # int32 [B or 1, H or 1, sheets, 1, band_rows * stride]; SMEM holds two at a time
     stride: int  # of the lists. An unused slot has tile 0, which even a short last chunk holds.
 
 
@@ -43,11 +42,11 @@ def lay_out(schedule: Schedule, band_rows: int) -> Grid:
     rank = xp.cumsum(live, axis=1, dtype=np.int32)
     band = xp.minimum((rank[:, None, :] <= every[:, None]).sum(-1, dtype=np.int32), every[-1])
     chunk = xp.arange(chunks, dtype=np.int32)[:, None]
-    page = chunk * len(every) + band
+    sheet = chunk * len(every) + band
 
-    if xp is np:  # keep only the pages in use
+    if xp is np:  # keep only the sheets in use
         used = np.flatnonzero(live)
-        page = np.minimum(np.searchsorted(used, page), len(used) - 1).astype(np.int32)
+        sheet = np.minimum(np.searchsorted(used, sheet), len(used) - 1).astype(np.int32)
         start, full, count = (x[:, :, used] for x in (start, full, count))
         limits.check_table("its lists of tiles", 4 * count.size * schedule.width)
         slot = np.arange(schedule.width, dtype=np.int32)
@@ -55,6 +54,6 @@ def lay_out(schedule: Schedule, band_rows: int) -> Grid:
     else:  # the lists are evenly spaced already
         tiles = pad_to_multiple(jnp.reshape(schedule.tiles, (*schedule.count.shape, -1)), band_rows, axis=3)
         tiles = tiles.reshape(*count.shape, schedule.width)
-    pages = xp.concatenate([full[..., None], count[..., None], tiles], axis=-1)
-    pages = pages.reshape(*pages.shape[:3], 1, math.prod(pages.shape[3:]))
-    return Grid(Coordinates(chunk, rank[:, -1], band, page), pages, TILES + schedule.width)
+    sheets = xp.concatenate([full[..., None], count[..., None], tiles], axis=-1)
+    sheets = sheets.reshape(*sheets.shape[:3], 1, math.prod(sheets.shape[3:]))
+    return Grid(Coordinates(chunk, rank[:, -1], band, sheet), sheets, TILES + schedule.width)

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_kernels.expr.nodes import Array
-from jax_kernels.expr.scope import pad_to_multiple
+from jax_kernels.arrays import Array, pad_to_multiple
 
 _MOST_TAILS = 3
 

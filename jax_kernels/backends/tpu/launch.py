@@ -17,11 +17,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_kernels.arrays import Array, bytes_of, namespace, pad_to_multiple
 from jax_kernels.backends.tpu import budget, grid, ladder, pair_tables
 from jax_kernels.backends.tpu.tiling import CELL, Tiling
 from jax_kernels.expr import features
-from jax_kernels.expr.nodes import Array, namespace
-from jax_kernels.expr.scope import bytes_of, pad_to_multiple
 from jax_kernels.plan import typical
 from jax_kernels.plan.planner import plan
 from jax_kernels.problem import Problem
@@ -39,7 +38,7 @@ class _Place(NamedTuple):
     stack: Array  # likewise
     chunk: Array
     band: Array
-    page: Array
+    sheet: Array
 
 
 class Launch:
@@ -101,7 +100,7 @@ class Launch:
         carried = [f"{output}_before" for output in outputs] if self.is_chunked else []
         estimate = self._estimate([*inputs.values(), *outputs.values()], summed_widths)
 
-        def body(chunk: Any, band: Any, page: Any, *refs: Any) -> None:
+        def body(chunk: Any, band: Any, sheet: Any, *refs: Any) -> None:
             named = dict(zip(names, refs, strict=True))
             kernel(self, SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **named))
 
@@ -128,7 +127,7 @@ class Launch:
                 cost_estimate=estimate,
                 name=name,
             )
-            return list(call(at.chunk, at.band, at.page, *arrays.values())), None
+            return list(call(at.chunk, at.band, at.sheet, *arrays.values())), None
 
         coordinates = self._grid.coordinates
         if self.is_chunked:
@@ -147,8 +146,8 @@ class Launch:
         return pl.CostEstimate(flops=2 * pairs * summed_widths, transcendentals=pairs, bytes_accessed=moved)
 
     def _spec(self, shape: tuple[int | None, ...], index: Callable[[_Place], Any], **options: Any) -> pl.BlockSpec:
-        def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, page: Any) -> Any:
-            return index(_Place(key_head, key_head * self._stacks + stack, chunk[0], band[step], page[step]))
+        def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, sheet: Any) -> Any:
+            return index(_Place(key_head, key_head * self._stacks + stack, chunk[0], band[step], sheet[step]))
 
         return pl.BlockSpec(shape, index_map, **options)
 
@@ -165,8 +164,8 @@ class Launch:
     def _blocks_of_mask(self, tables: pair_tables.Tables, cut: features.Cut) -> Any:
         strips, tiles = self.tiling.band_strips, self.tiling.chunk_tiles
         in_smem = partial(self._per_group, memory_space=pltpu.SMEM)
-        pages = self._grid.pages
-        yield "page", in_smem(pages, (1, *pages.shape[3:]), lambda at: (at.page, 0, 0))
+        sheets = self._grid.sheets
+        yield "sheet", in_smem(sheets, (1, *sheets.shape[3:]), lambda at: (at.sheet, 0, 0))
         if cut.q is not None:
             yield "q_features", self._features(cut.q, strips, lambda at: (at.band, 0, 0))
         if cut.kv is not None:

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_kernels.arrays import bytes_of
 from jax_kernels.backends.sorting import sort_by
-from jax_kernels.expr.scope import bytes_of
 from jax_kernels.target import MIB, Chip, Target
 
 LANES = 128
@@ -74,7 +74,7 @@ def _chunks(table: jax.Array, size: int, fill: Any) -> jax.Array:
     return jnp.pad(table, (0, -len(table) % size), constant_values=fill).reshape(-1, size)
 
 
-class _Steps(NamedTuple):
+class _Visits(NamedTuple):
     """One launch's steps, sorted by row. One with `NO_TILE` adds nothing, but still writes its row."""
 
     header: Any  # [2]: how many steps, and the row on which the launch before ended
@@ -83,7 +83,7 @@ class _Steps(NamedTuple):
     tiles: Any
 
 
-def _plan(rows: jax.Array, cols: jax.Array, num_rows: int, target: Target) -> _Steps:
+def _plan(rows: jax.Array, cols: jax.Array, num_rows: int, target: Target) -> _Visits:
     """Each table has a leading axis of launches."""
     # An output block that no step visits is never written. So every row gets a last step without a tile,
     # and those of rows that have other steps are then sorted to the end, and never run.
@@ -103,7 +103,7 @@ def _plan(rows: jax.Array, cols: jax.Array, num_rows: int, target: Target) -> _S
     # A launch past the last needed step takes one step, which writes the last row again.
     counts = jnp.maximum(_chunks(needed, size, False).sum(axis=1, dtype=jnp.int32), 1)
     header = jnp.stack([counts, jnp.pad(rows[:-1, -1], (1, 0), constant_values=-1)], axis=1)
-    return _Steps(header, rows, _chunks(cols, size, 0), _chunks(tiles, size, NO_TILE))
+    return _Visits(header, rows, _chunks(cols, size, 0), _chunks(tiles, size, NO_TILE))
 
 
 def _multiply_kernel(header: Any, rows: Any, _: Any, tiles: Any, tile: Any, dense: Any, *refs: Any) -> None:
@@ -140,15 +140,15 @@ def multiply(
     out_shape = jax.ShapeDtypeStruct((num_rows, height, out_width), dense.dtype)
     total_shape = jax.ShapeDtypeStruct((height, out_width), jnp.float32)
 
-    tile_spec = pl.BlockSpec((None, height, depth), lambda j, s, *t: (jnp.maximum(_Steps(*t).tiles[s], 0), 0, 0))
-    dense_spec = pl.BlockSpec((None, depth, slab), lambda j, s, *t: (_Steps(*t).cols[s], 0, j))
-    out_spec = pl.BlockSpec((None, height, slab), lambda j, s, *t: (_Steps(*t).rows[s], 0, j))
+    tile_spec = pl.BlockSpec((None, height, depth), lambda j, s, *t: (jnp.maximum(_Visits(*t).tiles[s], 0), 0, 0))
+    dense_spec = pl.BlockSpec((None, depth, slab), lambda j, s, *t: (_Visits(*t).cols[s], 0, j))
+    out_spec = pl.BlockSpec((None, height, slab), lambda j, s, *t: (_Visits(*t).rows[s], 0, j))
     total_spec = pl.BlockSpec((height, slab), lambda j, s, *t: (0, j))
     # Each tile is fetched for each slab, and a block of `dense` for each tile.
     moved = bytes_of(out_shape) + bytes_of(tiles) * pl.cdiv(width, slab) + len(tiles) * bytes_of(dense) // len(dense)
     estimate = _estimate(tiles.size * width, moved, launches=len(plan.rows))
 
-    def launch(steps: _Steps, *carried: jax.Array) -> Any:
+    def launch(steps: _Visits, *carried: jax.Array) -> Any:
         """Several launches share the output, and hand on the float32 total of the row that they split."""
         layout = pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(steps),
@@ -173,7 +173,7 @@ def multiply(
         )(*steps, tiles, dense, *carried)
 
     if len(plan.rows) == 1:
-        (out,) = launch(_Steps(*(table[0] for table in plan)))
+        (out,) = launch(_Visits(*(table[0] for table in plan)))
     else:
         start = [jnp.zeros_like(out_shape), jnp.zeros_like(total_shape)]
         out = lax.scan(lambda carried, steps: (list(launch(steps, *carried)), None), start, plan)[0][0]

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels import limits
+from jax_kernels.arrays import Array, ceil_div, namespace, pad_to_multiple
 from jax_kernels.backends.tpu.tiling import CELL
 from jax_kernels.expr import lookups
-from jax_kernels.expr.nodes import TRUE, Array, Expr, apply, namespace, rewrite
-from jax_kernels.expr.scope import Scope, ceil_div, pad_to_multiple
+from jax_kernels.expr.nodes import TRUE, Expr, apply, rewrite
+from jax_kernels.expr.scope import Scope
 
 WORD = 32
 _MOST_WORDS = 4  # for one lookup: blocks of 16 at any alignment fit

@@ -17,12 +17,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends.softmax import Leaf
 from jax_kernels.backends.tpu import grid
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.pair_tables import WORD
 from jax_kernels.backends.tpu.tiling import CELL
-from jax_kernels.expr.nodes import TRUE, Array, Expr, evaluate
+from jax_kernels.expr.nodes import TRUE, Expr, evaluate
 
 _SHAPE = (CELL, CELL)
 _STRIPS_AT_ONCE = 32
@@ -47,7 +48,7 @@ class Step:
         places = [_place(launch, row, grid.TILES + slot) for slot in slots]
         spare = _place(launch, lender, grid.TILES)
         places[self._clear :] = [jnp.where(self._live[i], places[i], spare) for i in range(self._clear, size)]
-        self.tiles = [refs.page[0, 0, 0, place] for place in places]
+        self.tiles = [refs.sheet[0, 0, 0, place] for place in places]
         self._strips = [row * tiling.row.strips + strip for strip in range(tiling.row.strips)]
         # Where each of the row's strips is in a per-query block.
         self.strips = [(head, strip) for head in range(tiling.row.stack) for strip in self._strips]
@@ -62,13 +63,20 @@ class Step:
         """These slots' tiles of a per-key block, one under another."""
         return jnp.concatenate([ref[self.tiles[slot]] for slot in slots])
 
+    def _may_hide(self, slots: range) -> bool:
+        return self._launch.terms.visible != TRUE and slots[-1] >= self._clear
+
+    def visible_rows(self, slots: range, gathered: Array) -> Array:
+        """What `gather` gave, with zeros for the keys that no query attends to."""
+        return self.visible_columns(slots, gathered).T if self._may_hide(slots) else gathered
+
     def visible_columns(self, slots: range, gathered: Array) -> Array:
         """The transpose of what `gather` gave, with zeros for the keys that no query attends to.
 
         With the keys on the lanes, one register of flags serves a whole tile, in any dtype.
         """
         visible, columns = self._launch.terms.visible, gathered.T
-        if visible == TRUE or slots[-1] < self._clear:
+        if not self._may_hide(slots):
             return columns
         words = pltpu.bitcast(columns, jnp.int32)
 
@@ -144,7 +152,7 @@ def _place(launch: Launch, row: Array, entry: Any) -> Array:
 
 
 def _listed(launch: Launch, refs: SimpleNamespace, row: Array, entry: Any) -> Array:
-    return refs.page[0, 0, 0, _place(launch, row, entry)]
+    return refs.sheet[0, 0, 0, _place(launch, row, entry)]
 
 
 def for_each_step(launch: Launch, refs: SimpleNamespace, accumulate: Callable[[list[Step]], None]) -> None:

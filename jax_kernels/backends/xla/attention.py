@@ -7,11 +7,12 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
+from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.backends.xla.walk import Row, Step, Walk
-from jax_kernels.expr.nodes import Array
 from jax_kernels.problem import Problem
+from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
 _FOLDS = 8
 
@@ -28,7 +29,8 @@ def _by_token(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Array | None) -> tuple[Array, ...]:
+def forward(problem: Problem, inputs: Inputs) -> Saved:
+    query, key, value, sinks = inputs.query, inputs.key, inputs.value, inputs.sinks
     walk = Walk(problem, key.shape[1])
     terms, size = walk.terms, walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
@@ -54,26 +56,17 @@ def forward(problem: Problem, query: Array, key: Array, value: Array, sinks: Arr
     statistic = walk.blank_rows(1, np.dtype(np.float32))
     blank = walk.blank_rows(value.shape[3], query.dtype), statistic, statistic
     out, row_max, row_sum = map(walk.from_rows, walk.each_row(one_row, blank))
-    return out, row_max[..., 0], row_sum[..., 0]
+    return Saved(out, row_max[..., 0], row_sum[..., 0])
 
 
-def backward(
-    problem: Problem,
-    query: Array,
-    key: Array,
-    value: Array,
-    out: Array,
-    row_max: Array,
-    row_sum: Array,
-    d_out: Array,
-    d_lse: Array,
-) -> tuple[Array, ...]:
+def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
+    query, key, value = inputs.query, inputs.key, inputs.value
     walk = Walk(problem, key.shape[1])
     terms = walk.terms
     keys, values = _by_token(key), _by_token(value)
-    queries, outs, d_outs, d_lses = map(walk.to_rows, (query, out, d_out, d_lse))
-    maxima = walk.to_rows(row_max, np.inf)  # so that a padded query has no weights
-    factors = walk.to_rows(softmax.normaliser(row_sum))
+    queries, outs, d_outs, d_lses = map(walk.to_rows, (query, saved.out, cotangents.d_out, cotangents.d_lse))
+    maxima = walk.to_rows(saved.row_max, np.inf)  # so that a padded query has no weights
+    factors = walk.to_rows(softmax.normaliser(saved.row_sum))
 
     def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
         q, do = row.read(queries), row.read(d_outs)
@@ -99,7 +92,7 @@ def backward(
 
     blank = jnp.zeros_like(queries), *(jnp.zeros(x.shape, jnp.float32) for x in (keys, values))
     d_queries, d_keys, d_values = walk.each_row(one_row, blank)
-    return (
+    return Gradients(
         walk.from_rows(d_queries),
         d_keys.reshape(key.shape).astype(key.dtype),
         d_values.reshape(value.shape).astype(value.dtype),

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.expr.nodes import Expr
-from jax_kernels.expr.scope import Scope, ceil_div
+from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.planner import tile_side
 from jax_kernels.plan.schedule import Schedule
 

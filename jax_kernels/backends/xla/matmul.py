@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_kernels.arrays import ceil_div, pad_to_multiple
 from jax_kernels.backends.sorting import sort_by
-from jax_kernels.expr.scope import ceil_div, pad_to_multiple
 from jax_kernels.target import Target
 
 GATHERED_DEPTH = 512  # of one matmul over several of a row's tiles; deeper ones are no faster

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
 from jax_kernels.backends.xla import blocking
 from jax_kernels.expr import features
-from jax_kernels.expr.nodes import TRUE, Array, Expr, evaluate
-from jax_kernels.expr.scope import ceil_div, pad_to_multiple
+from jax_kernels.expr.nodes import TRUE, Expr, evaluate
 from jax_kernels.plan import hidden
 from jax_kernels.plan.planner import plan
 from jax_kernels.problem import Problem

@@ -1,0 +1,31 @@
+"""Small tools for arrays that may be NumPy's, on the host, or JAX's, in the graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # NumPy's, JAX's or a kernel's reference; in a record, torch's too
+
+
+def namespace(*arrays: Array) -> Any:
+    """numpy where every array is on the host, else jax.numpy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def pad_to_multiple(x: Array, multiple: int, axis: int = -1, **mode: Any) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return namespace(x).pad(x, widths, **mode) if widths[axis][1] else x
+
+
+def bytes_of(*arrays: Any) -> int:
+    """Of arrays, or of their shapes and dtypes."""
+    return sum(int(array.size) * array.dtype.itemsize for array in arrays)
+
+
+def ceil_div(size: Any, step: int) -> Any:
+    return (size + step - 1) // step
