@@ -3,12 +3,14 @@
 from torch_bsattn._transports import jax_import as _jax_import  # noqa: F401 - before all else that imports jax
 
 # isort: split
-from torch_bsattn import hf, masks
+from torch_bsattn import _released, hf, masks  # noqa: F401 - it opens what earlier releases stored
 from torch_bsattn._attention.calls import block_sparse_attention
 from torch_bsattn._attention.module import BlockSparseAttention
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
 from torch_bsattn._offline.check_tpu import check_tpu
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockSparseAttention",

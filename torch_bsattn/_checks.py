@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jax_kernels.backends import BACKENDS
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _CUMSUM_HINT = " torch_xla sums bools in 8 bits, so convert before a cumsum, as in `starts.long().cumsum(-1)`."
 
@@ -40,6 +43,11 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def backend(name: object) -> None:
+    if not isinstance(name, str) or (name != "auto" and name not in BACKENDS):
+        raise ValueError(f"backend is {name!r}; pass one of {['auto', *BACKENDS]}.")
+
+
 def dense_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
@@ -53,7 +61,7 @@ def tensor(name: str, value: object, kind: str, ranks: tuple[int, ...], shapes: 
     value = dense_tensor(name, value)
     if value.dtype not in ((torch.bool,) if kind == "bool" else INTEGERS):
         cast = "bool" if kind == "bool" else "long"
-        hint = _CUMSUM_HINT if value.is_xla and value.dtype == torch.bool else ""
+        hint = _CUMSUM_HINT if value.device.type == "xla" and value.dtype == torch.bool else ""
         raise TypeError(f"{name} has dtype {value.dtype} but must be {kind}; convert it with `.{cast}()`.{hint}")
     if value.dim() not in ranks:
         raise ValueError(f"{name} has shape {list(value.shape)}; pass {shapes}.")

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from jax_kernels import matmul as kernels
-from jax_kernels.expr.scope import ceil_div
+from jax_kernels.arrays import ceil_div
 from torch_bsattn import _checks, _transports
-from torch_bsattn._attention import autograd, validation
 from torch_bsattn._transports import labels
 
 _MAX_SIDE = 2**30  # of the sparse matrix, so that padded positions fit in int32
@@ -25,8 +24,9 @@ def block_sparse_matmul(
 
     Args:
         blocks: `[nnz, bm, bk]`. Any part of a block that overhangs the matrix is ignored.
-        rows, cols: integer `[nnz]`, counted in blocks, in any order. Repeats add up. A coordinate out of
-            range is an error for CPU tensors; on a device its block has no effect, and gradient 0.
+        rows: integer `[nnz]`, counted in blocks, in any order. Repeats add up. A coordinate out of range is an
+            error for CPU tensors; on a device its block has no effect, and gradient 0.
+        cols: the same for the columns.
         dense: `[K, N]`.
         num_rows: of the result, in elements.
         backend: as for `block_sparse_attention`.
@@ -43,7 +43,7 @@ def block_sparse_matmul(
         )
     num_rows = _checks.size("num_rows", num_rows)
     _check_sides((num_rows, dense.shape[0]), blocks.shape[1:])
-    return autograd.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
+    return _transports.apply(_Multiply, dense.device, blocks, rows, cols, dense, num_rows, backend)
 
 
 def sampled_block_matmul(
@@ -60,8 +60,9 @@ def sampled_block_matmul(
     Args:
         left: `[M, K]`.
         right: `[K, N]`. The transpose of a contiguous tensor, such as `key.T`, needs no copy.
-        rows, cols: integer `[nnz]`, counted in blocks, in any order. A coordinate out of range is an error
-            for CPU tensors; on a device its block is zero, and adds nothing to any gradient.
+        rows: integer `[nnz]`, counted in blocks, in any order. A coordinate out of range is an error for CPU
+            tensors; on a device its block is zero, and adds nothing to any gradient.
+        cols: the same for the columns.
         block_size: `(bm, bn)`, or one int for both.
         backend: as for `block_sparse_attention`.
 
@@ -80,7 +81,7 @@ def sampled_block_matmul(
         raise ValueError(f"block_size is {block_size}; pass one int, or a pair (bm, bn).")
     height, width = (_checks.size("block_size", side, 1) for side in sides)
     _check_sides((left.shape[0], right.shape[1]), (height, width))
-    return autograd.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
+    return _transports.apply(_Sample, left.device, left, right.mT, rows, cols, height, width, backend)
 
 
 def _check_tensor(name: str, tensor: Any, axes: str) -> None:
@@ -94,12 +95,12 @@ def _check_tensor(name: str, tensor: Any, axes: str) -> None:
 
 def _check_operands(first: tuple[str, Any, str], second: tuple[str, Any, str], backend: str) -> list[Tensor]:
     """Takes each float operand's name, value and axes. Returns the two, cast if autocast is on."""
-    validation.check_backend(backend)
+    _checks.backend(backend)
     operands = []
     for name, tensor, axes in (first, second):
         _check_tensor(name, tensor, axes)
         _transports.check_device(tensor.device)
-        if tensor.dtype not in validation.FLOATS:
+        if tensor.dtype not in _checks.FLOATS:
             raise TypeError(f"{name} is {tensor.dtype}; convert it to bfloat16, float16 or float32.")
         device = tensor.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
@@ -134,10 +135,10 @@ def _check_sides(shape: Sequence[int], block: Sequence[int]) -> None:
         )
 
 
-def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) -> list[Tensor]:
+def _narrow_coordinates(rows: Tensor, cols: Tensor, product: kernels.Product) -> list[Tensor]:
     """As int32. What is out of range stays so: a plain cast would wrap 2**32 round to block 0."""
     narrowed = []
-    for name, tensor, length, side in zip(("rows", "cols"), (rows, cols), *problem[1:], strict=True):
+    for name, tensor, length, side in zip(("rows", "cols"), (rows, cols), *product[1:], strict=True):
         count = ceil_div(length, side)
         tensor = labels.as_int64(tensor)
         if tensor.device.type == "cpu" and (outside := (tensor < 0) | (tensor >= count)).any():
@@ -150,29 +151,29 @@ def _narrow_coordinates(rows: Tensor, cols: Tensor, problem: kernels.Problem) ->
     return narrowed
 
 
-def _call(kernel: Callable[..., Any], problem: kernels.Problem, *tensors: Tensor) -> Tensor:
+def _call(kernel: Callable[..., Any], product: kernels.Product, *tensors: Tensor) -> Tensor:
     """In the type in which the first tensor is stored."""
     said, stored = tensors[0].dtype, labels.stored_dtype(tensors[0])
-    return _transports.call(kernel, problem, [x.to(stored) if x.dtype == said else x for x in tensors])[0].to(said)
+    return _transports.call(kernel, product, [x.to(stored) if x.dtype == said else x for x in tensors])[0].to(said)
 
 
 @torch.library.custom_op("torch_bsattn::block_sparse_matmul", mutates_args=())
 def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
-    problem = kernels.Problem(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
-    rows, cols = _narrow_coordinates(rows, cols, problem)
+    product = kernels.Product(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
+    rows, cols = _narrow_coordinates(rows, cols, product)
     if 0 in (len(blocks), num_rows, dense.numel()):
         return dense.new_zeros(num_rows, dense.shape[1])
-    return _call(kernels.multiply, problem, blocks, rows, cols, dense)
+    return _call(kernels.multiply, product, blocks, rows, cols, dense)
 
 
 @torch.library.custom_op("torch_bsattn::sampled_block_matmul", mutates_args=())
 def _sample(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str) -> Tensor:
     """Blocks of `left @ right.T`."""
-    problem = kernels.Problem(backend, (left.shape[0], right.shape[0]), (height, width))
-    rows, cols = _narrow_coordinates(rows, cols, problem)
+    product = kernels.Product(backend, (left.shape[0], right.shape[0]), (height, width))
+    rows, cols = _narrow_coordinates(rows, cols, product)
     if 0 in (len(rows), left.numel(), right.numel()):
         return left.new_zeros(len(rows), height, width)
-    return _call(kernels.sample, problem, left, right, rows, cols)
+    return _call(kernels.sample, product, left, right, rows, cols)
 
 
 @_multiply.register_fake

@@ -4,7 +4,8 @@ import functools as _functools
 import re as _re
 from typing import Any as _Any
 
-from torch_bsattn._attention import placement, validation
+from torch_bsattn import _checks
+from torch_bsattn._attention import placements as _placements
 from torch_bsattn._mask.conversions import AnyMask as _AnyMask
 from torch_bsattn._mask.conversions import as_mask as _as_mask
 
@@ -19,7 +20,7 @@ def register(
     name: str = "bsattn",
     backend: str = "auto",
     mesh: _Any = None,
-    partition_spec: placement.PartitionSpec | None = None,
+    partition_spec: _placements.PartitionSpec | None = None,
 ) -> None:
     """Lets models be loaded with `attn_implementation=name`. Registering a name again replaces it.
 
@@ -31,7 +32,9 @@ def register(
         mask: a pattern to and with the mask of every self-attention layer. Its positions count a document's
             real tokens from 0, so a text gives the same result however it is padded, packed or cached.
         name: for `attn_implementation`.
-        backend, mesh, partition_spec: as in `block_sparse_attention`.
+        backend: as in `block_sparse_attention`.
+        mesh: likewise.
+        partition_spec: likewise.
     """
     if not isinstance(name, str):
         raise TypeError(f"name is a {type(name).__name__}; pass a string.")
@@ -40,8 +43,8 @@ def register(
             f"transformers gives the name {name!r} a meaning of its own, or cannot take it; pass one of letters, "
             'digits, "_" and "-", such as "bsattn_window".'
         )
-    validation.check_backend(backend)
-    placement.check_arguments(mesh, partition_spec)
+    _checks.backend(backend)
+    _placements.check_arguments(mesh, partition_spec)
     pattern = _as_mask(mask)
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
@@ -49,9 +52,10 @@ def register(
         raise ImportError(
             "torch_bsattn.hf needs transformers 4.57 or newer; install torch-bsattn's hf extra."
         ) from error
-    from torch_bsattn._hf import attention, model_mask, own_attention
+    from torch_bsattn._hf import attention, building_blocks, model_mask, own_attention
     from torch_bsattn._hf.pattern import Pattern
 
+    building_blocks.check_meanings()
     options: dict[str, _Any] = {"backend": backend, "mesh": mesh, "partition_spec": partition_spec}
     implementation = attention.Implementation(None if pattern is None else Pattern(pattern), options)
     AttentionInterface.register(name, implementation.attend)

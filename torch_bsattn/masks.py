@@ -5,10 +5,15 @@ from collections.abc import Callable as _Callable
 import torch as _torch
 
 from torch_bsattn import _checks
-from torch_bsattn._mask import operands, topk
+from torch_bsattn._mask import operands as _operands
+from torch_bsattn._mask import syntax as _syntax
+from torch_bsattn._mask import topk as _topk
 from torch_bsattn._mask.flex import record as _record
 from torch_bsattn._mask.mask import Mask as _Mask
 from torch_bsattn._mask.operands import Operand as _Operand
+from torch_bsattn._mask.syntax import KV as _KV
+from torch_bsattn._mask.syntax import Q as _Q
+from torch_bsattn._mask.syntax import apply as _apply
 
 __all__ = [
     "bigbird",
@@ -28,17 +33,15 @@ _ENDLESS = 2**30  # further than any two positions lie apart, and short of overf
 
 def causal() -> _Mask:
     """`kv <= q`."""
-    return _Mask("causal()", '["le", "kv", "q"]')
+    return _Mask("causal()", _apply("le", _KV, _Q))
 
 
 def sliding_window(*, left: int, right: int = 0) -> _Mask:
     """`q - left <= kv <= q + right`: with `left=1023`, a query sees itself and the 1023 keys before it."""
     left, right = _checks.integer("left", left), _checks.integer("right", right)
-    last = f'["add", "q", {min(right, _ENDLESS)}]' if right else '"q"'
-    return _Mask(
-        f"sliding_window(left={left}, right={right})",
-        f'["and", ["ge", "kv", ["sub", "q", {min(left, _ENDLESS)}]], ["le", "kv", {last}]]',
-    )
+    first, last = _apply("sub", _Q, min(left, _ENDLESS)), _apply("add", _Q, min(right, _ENDLESS)) if right else _Q
+    source = _apply("and", _apply("ge", _KV, first), _apply("le", _KV, last))
+    return _Mask(f"sliding_window(left={left}, right={right})", source)
 
 
 def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
@@ -46,7 +49,7 @@ def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
     if not isinstance(count_or_bool_tensor, _torch.Tensor):
         count = _checks.integer("the count of global tokens", count_or_bool_tensor)
         end = min(count, _ENDLESS)
-        source = f'["or", ["lt", "q", {end}], ["lt", "kv", {end}]]' if count else "false"
+        source = _apply("or", _apply("lt", _Q, end), _apply("lt", _KV, end)) if count else _syntax.FALSE
         return _Mask(f"global_tokens({count})", source)
     if count_or_bool_tensor.dtype != _torch.bool:
         raise TypeError(
@@ -54,11 +57,11 @@ def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
             "pass a count as an int, and positions as `torch.isin(torch.arange(length), positions)`."
         )
     flags = _per_token("global_tokens' tensor", count_or_bool_tensor, "bool")
-    either = f'["or", {_token(0, flags, "q")}, {_token(0, flags, "kv")}]'
+    either = _apply("or", _token(flags, _Q, 0), _token(flags, _KV, 0))
     return _Mask(
         "global_tokens(flags)",
-        f'["spans", ["size", 0, -1], {either}]',
-        (_Operand(flags, "global_tokens' tensor", _axes(flags, "both"), operands.copied),),
+        _syntax.spans(_syntax.size(0, -1), either),
+        (_Operand(flags, "global_tokens' tensor", _axes(flags, "both")),),
     )
 
 
@@ -70,7 +73,7 @@ def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
     ids = _per_token("documents' ids", ids, "integer")
     keys = ids if kv_ids is None else _per_token("documents' kv_ids", kv_ids, "integer")
     wide = ids.dtype == _torch.int64 or keys.dtype == _torch.int64
-    convert = operands.as_two_words if wide else operands.as_one_word
+    convert = "two words" if wide else "one word"
     operands: tuple[_Operand, ...] = (
         _Operand(ids, "documents' ids", _axes(ids, "both" if kv_ids is None else "q"), convert),
     )
@@ -78,18 +81,18 @@ def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
         operands += (_Operand(keys, "documents' kv_ids", _axes(keys, "kv"), convert),)
 
     def same(word: int) -> str:
-        return f'["eq", {_token(f"0, {word}", ids, "q")}, {_token(f"{len(operands) - 1}, {word}", keys, "kv")}]'
+        return _apply("eq", _token(ids, _Q, 0, word), _token(keys, _KV, len(operands) - 1, word))
 
-    equal = f'["and", {same(0)}, {same(1)}]' if wide else same(0)
+    equal = _apply("and", same(0), same(1)) if wide else same(0)
     label = "documents(ids)" if kv_ids is None else "documents(ids, kv_ids)"
-    return _Mask(label, f'["spans", ["size", 0, -1], {equal}]', operands)
+    return _Mask(label, _syntax.spans(_syntax.size(0, -1), equal), operands)
 
 
 def key_padding(valid: _torch.Tensor) -> _Mask:
     """Only keys that are True in `valid`, a bool [B, Lkv] or [Lkv]."""
     valid = _per_token("key_padding's valid", valid, "bool")
-    operand = _Operand(valid, "key_padding's valid", _axes(valid, "kv"), operands.copied)
-    return _Mask("key_padding(valid)", _token(0, valid, "kv"), (operand,))
+    operand = _Operand(valid, "key_padding's valid", _axes(valid, "kv"))
+    return _Mask("key_padding(valid)", _token(valid, _KV, 0), (operand,))
 
 
 def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
@@ -102,8 +105,8 @@ def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Ma
     layout = _checks.tensor("layout", layout, "bool", (2, 3, 4), shapes)
     sizes = _checks.block_sizes(block_size)
     axes = ("batch", "heads", "q", "kv")[4 - layout.dim() :]
-    operand = _Operand(layout, "from_blocks' layout", axes, operands.copied, sizes)
-    return _Mask(f"from_blocks(layout, {block_size})", operands.block_lookup("0", layout.dim(), sizes), (operand,))
+    operand = _Operand(layout, "from_blocks' layout", axes, "copy", sizes)
+    return _Mask(f"from_blocks(layout, {block_size})", _syntax.by_blocks(0, layout.dim(), sizes), (operand,))
 
 
 def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
@@ -114,9 +117,7 @@ def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]
     """
     shapes = "[q_blocks, k], after [heads] or [batch, heads] if they differ"
     indices = _checks.tensor("indices", indices, "integer", (2, 3, 4), shapes)
-    source, operand = operands.listed_blocks(
-        indices, "from_block_indices' indices", _checks.block_sizes(block_size)
-    )
+    source, operand = _operands.listed_blocks(indices, "from_block_indices' indices", _checks.block_sizes(block_size))
     return _Mask(f"from_block_indices(indices, {block_size})", source, (operand,))
 
 
@@ -128,9 +129,9 @@ def topk_blocks(query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size:
     depends on a later token. The choice is made here, on the tensors' device, and has no gradient.
     """
     k, block_size = _checks.integer("k", k), _checks.integer("block_size", block_size, 1)
-    indices = topk.best_blocks(query, key, k, min(block_size, _ENDLESS), _checks.flag("causal", causal))
+    indices = _topk.best_blocks(query, key, k, min(block_size, _ENDLESS), _checks.flag("causal", causal))
     lengths = (query.shape[2], key.shape[2])
-    source, operand = operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
+    source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
     return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,))
 
 
@@ -157,11 +158,11 @@ def bigbird(*, block_size: int, window_blocks: int, global_blocks: int, random_b
     leading = _checks.integer("global_blocks", global_blocks)
     random = _checks.integer("random_blocks", random_blocks)
     seed = _checks.integer("seed", seed, None)
-    counts = ", ".join([f"{min(count, _ENDLESS)}" for count in (block_size, window, leading, random)])
+    counts = [min(count, _ENDLESS) for count in (block_size, window, leading, random)]
     return _Mask(
         f"bigbird(block_size={block_size}, window_blocks={window}, global_blocks={leading}, "
         f"random_blocks={random}, seed={seed})",
-        operands.block_lookup(f'["bigbird", {counts}, {seed}]', 2, (block_size, block_size)),
+        _syntax.by_blocks(_syntax.bigbird(*counts, seed), 2, (block_size, block_size)),
     )
 
 
@@ -173,5 +174,5 @@ def _axes(per_token: _torch.Tensor, side: str) -> tuple[str, ...]:
     return ("batch", side)[2 - per_token.dim() :]
 
 
-def _token(table: int | str, per_token: _torch.Tensor, side: str) -> str:
-    return f'["take", {table}, "b", "{side}"]' if per_token.dim() == 2 else f'["take", {table}, "{side}"]'
+def _token(per_token: _torch.Tensor, side: str, operand: int, *leading: int) -> str:
+    return _syntax.take(operand, *leading, *(_syntax.B, side)[2 - per_token.dim() :])

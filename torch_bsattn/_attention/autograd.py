@@ -8,78 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_kernels.attention import BACKWARD_ARRAYS
-from torch_bsattn import _transports
+from jax_kernels import records
+from jax_kernels.records import Cotangents, Results, Saved
 from torch_bsattn._attention import operators
 
 
-def apply(function: Any, device: torch.device, *args: Any) -> Any:
-    """Calls an autograd Function around an operator that has the same gradients registered.
-
-    An exported program keeps only the operator, and a strict export would record it with gradients off.
-    """
-    if torch.compiler._is_exporting_flag:  # on torch 2.9, `is_exporting()` is true under torch.compile too
-        return function.forward(*args)
-    return _transports.apply(function, device, *args)
-
-
 class Attention(torch.autograd.Function):
-    """`apply(static, query, key, value, sinks, *operands) -> (out, lse, row_max, row_sum)`."""
+    """`apply(static, *flattened Inputs)` gives the fields of `Results`. `static` is a plain tuple, for Dynamo."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(static: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *operands: Tensor) -> Any:
-        return operators.forward(query, key, value, sinks, list(operands), *static)
+    def forward(static: Any, query: Tensor, *tensors: Tensor) -> Any:
+        return tuple(operators.forward([query, *tensors], *static))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.static = inputs[0]
-        out, _, row_max, row_sum = output
-        ctx.save_for_backward(*inputs[1:4], out, row_max, row_sum, *inputs[4:])
+        ctx.static, results = inputs[0], Results(*output)
+        ctx.saved_slots, saved = records.flatten(Saved(results.out, results.row_max, results.row_sum))
+        ctx.save_for_backward(*inputs[1:], *saved)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor, d_row_max: Tensor, d_row_sum: Tensor) -> Any:
-        query, key, value, out, row_max, row_sum, sinks, *operands = ctx.saved_tensors
-        arguments = (ctx.static, query, key, value, out, row_max, row_sum, d_out, d_lse, sinks, *operands)
-        run = _Gradients.apply if torch.is_grad_enabled() else _Gradients.forward
-        d_query, d_key, d_value, d_sinks = run(*arguments)
-        return (
-            None,
-            d_query,
-            d_key,
-            d_value,
-            None if sinks is None else d_sinks.sum(0),
-            *[None for _ in operands],
-        )
+    def backward(ctx: Any, *d_results: Tensor) -> Any:
+        static, d_named, kept = operators.Static(*ctx.static), Results(*d_results), ctx.saved_tensors
+        cotangent_slots, cotangents = records.flatten(Cotangents(d_named.out, d_named.lse))
+        slots = f"{static.slots} {ctx.saved_slots} {cotangent_slots}"
+        run = _Backward.apply if torch.is_grad_enabled() else _Backward.forward
+        gradients = run((slots, *ctx.static[1:]), *kept, *cotangents)
+        by_input: list[Tensor | None] = [None for _ in static.slots.split()]
+        for place, gradient in zip(records.differentiable(static.slots), gradients):  # noqa: B905 - dynamo
+            by_input[place] = gradient if gradient.dim() == kept[place].dim() else gradient.sum(0)
+        return (None, *by_input)
 
 
 # `apply` asks for the signature at every call, and working it out is a tenth of a small call's time.
 Attention.forward.__signature__ = inspect.signature(Attention.forward)  # type: ignore[attr-defined]
 
 
-def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    query, key, value, sinks, operands, *static = inputs
-    Attention.setup_context(ctx, (tuple(static), query, key, value, sinks, *operands), output)
+def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, *static = inputs
+    Attention.setup_context(ctx, (tuple(static), *tensors), tuple(output))
 
 
-def _differentiate_operator(ctx: Any, *d_results: Tensor) -> tuple[Any, ...]:
-    _, d_query, d_key, d_value, d_sinks, *d_operands = Attention.backward(ctx, *d_results)
-    return d_query, d_key, d_value, d_sinks, d_operands, *[None for _ in ctx.static]
+def _differentiate_operator(ctx: Any, d_results: list[Tensor]) -> tuple[Any, ...]:
+    _, *gradients = Attention.backward(ctx, *d_results)
+    return gradients, *[None for _ in ctx.static]
 
 
+# An exported program keeps the operator, and not the Function round it.
 operators.forward.register_autograd(_differentiate_operator, setup_context=_set_up_operator)
 
 
-class _Gradients(torch.autograd.Function):
+class _Backward(torch.autograd.Function):
     """The backward as a node of its own, so that differentiating it raises instead of giving zeros."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(static: Any, *tensors: Any) -> Any:
-        sinks, *operands = tensors[BACKWARD_ARRAYS:]
-        return operators.backward(*tensors[:BACKWARD_ARRAYS], sinks, operands, *static)
+        return tuple(operators.backward(list(tensors), *static))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

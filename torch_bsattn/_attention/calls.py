@@ -3,19 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from torch_bsattn import _checks, _score_mod, masks
-from torch_bsattn._attention import autograd, operators, placement, seeds, validation
+from jax_kernels import records
+from jax_kernels.records import Inputs, Results
+from torch_bsattn import _checks, _compat, _transports, masks
+from torch_bsattn._attention import operators, placements, seeds, validation
 from torch_bsattn._attention.autograd import Attention
+from torch_bsattn._mask import syntax
 from torch_bsattn._mask.conversions import AnyMask, as_mask
+from torch_bsattn._mask.flex import record
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._mask.operands import Operand, Sizes, prepare
 
 
+class _Keywords(TypedDict, total=False):
+    scale: float | None
+    enable_gqa: bool
+    softcap: float | None
+    sinks: Tensor | None
+    score_mod: Callable[..., Tensor] | None
+    backend: str
+    mesh: Any
+    partition_spec: placements.PartitionSpec | None
+
+
+@overload
+def block_sparse_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: AnyMask | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: Literal[False] = ..., **keywords: Unpack[_Keywords]
+) -> Tensor: ...  # fmt: skip
+@overload
+def block_sparse_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: AnyMask | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: Literal[True], **keywords: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def block_sparse_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: AnyMask | None = ..., dropout_p: float = ...,
+    is_causal: bool = ..., *, return_lse: bool, **keywords: Unpack[_Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def block_sparse_attention(
     query: Tensor,
     key: Tensor,
@@ -32,8 +62,8 @@ def block_sparse_attention(
     return_lse: bool = False,
     backend: str = "auto",
     mesh: Any = None,
-    partition_spec: placement.PartitionSpec | None = None,
-) -> Any:
+    partition_spec: placements.PartitionSpec | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
     """`scaled_dot_product_attention`, exact per element, at the cost of the mask's non-empty tiles.
 
     Args:
@@ -62,37 +92,42 @@ def block_sparse_attention(
     query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
     sizes = validation.check_inputs(query, key, value, _checks.flag("enable_gqa", enable_gqa))
     scale, softcap, dropout_p = validation.check_numbers(scale, softcap, dropout_p)
-    validation.check_backend(backend)
+    _checks.backend(backend)
     _checks.flag("return_lse", return_lse)
-    placement = placement.place(mesh, partition_spec, query, key)
+    placement = placements.place(mesh, partition_spec, query, key)
     if sinks is not None:
         validation.check_sinks(sinks, query)
         sinks = sinks.float()
 
     mask = intersect(as_mask(attn_mask), masks.causal() if _checks.flag("is_causal", is_causal) else None)
-    mask_source, mask_operands = ("true", ()) if mask is None else (mask._source, mask._operands)
-    mod_source, mod_operands = _score_mod.lower(score_mod, query.device, _needs_gradient(query, key))
-    operands = _snapshots(mask_operands + mod_operands, sizes, query.device)
-    if dropout_p:
-        operands.append(seeds.draw_seed(query.device))
-
-    static = (
-        mask_source,
-        f'["from", {len(mask_operands)}, {mod_source}]',
-        scale,
-        softcap,
-        dropout_p,
-        backend,
-        placement,
-        operators.mark_bools(operands),
+    mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, mask._operands)
+    mod_source = syntax.SCORE
+    of_mod: tuple[Operand, ...] = ()
+    if score_mod is not None:  # an exported program may be differentiated later
+        mod_source, of_mod = record.score_mod(
+            score_mod, query.device, _needs_gradient(query, key) or _compat.is_exporting()
+        )
+    operands = _snapshots(of_mask + of_mod, sizes, query.device)
+    seed = seeds.draw(query.device) if dropout_p else None
+    key, value = _distinct(query, key, value)
+    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, tuple(operands)))
+    static = operators.Static(
+        slots=slots,
+        mask=mask_source,
+        score_mod=syntax.numbered_from(len(of_mask), mod_source),
+        scale=scale,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        backend=backend,
+        placement=placement,
+        bools=operators.mark_bools(operands),
     )
-    arguments: tuple[Any, ...] = (static, query, *_distinct(query, key, value), sinks, *operands)
-    if torch.compiler.is_dynamo_compiling() and not _needs_gradient(query, key, value, sinks):
-        # Dynamo would inline the forward itself, and miscount its *operands into passing it a ctx.
-        out, lse, _, _ = Attention.forward(*arguments)
+    if torch.compiler.is_dynamo_compiling() and not _needs_gradient(*tensors):
+        # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
+        results = Results(*Attention.forward(tuple(static), *tensors))
     else:
-        out, lse, _, _ = autograd.apply(Attention, query.device, *arguments)
-    return (out, lse) if return_lse else out
+        results = Results(*_transports.apply(Attention, query.device, tuple(static), *tensors))
+    return (results.out, results.lse) if return_lse else results.out
 
 
 def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
@@ -103,7 +138,7 @@ def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
 
 def _snapshots(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
     """`scan_layers` traces on fake tensors, and fakes only parameters and buffers. A mask's become constants."""
-    mode = None if torch.compiler.is_compiling() else torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    mode = None if torch.compiler.is_compiling() else _compat.fake_mode()
     if mode is None:
         return prepare(operands, sizes, device)
     allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
@@ -120,7 +155,7 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
 def _autocast(name: str, tensor: Tensor) -> Tensor:
     """Follows autocast as `scaled_dot_product_attention` does."""
     kind = _checks.dense_tensor(name, tensor).device.type
-    if kind != "meta" and tensor.dtype in validation.FLOATS and torch.is_autocast_enabled(kind):
+    if kind != "meta" and tensor.dtype in _checks.FLOATS and torch.is_autocast_enabled(kind):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from torch_bsattn import _checks
-from torch_bsattn._attention import placement, validation
+from torch_bsattn import _checks, _compat
+from torch_bsattn._attention import placements, validation
 from torch_bsattn._attention.calls import block_sparse_attention, intersect
 from torch_bsattn._mask.conversions import AnyMask, as_mask
 from torch_bsattn._mask.flex import record
 
 
-class BlockSparseAttention(torch.nn.Module):
+class BlockSparseAttention(_compat.MovableModule):
     """`block_sparse_attention` with its options fixed. It has no parameters and an empty `state_dict`.
 
     A mask given to `forward` is and-ed with the one given here. Dropout is off in `eval()`.
     """
+
+    __module__ = "torch_bsattn"  # so that a pickle names it as users do
 
     def __init__(
         self,
@@ -33,11 +34,11 @@ class BlockSparseAttention(torch.nn.Module):
         score_mod: Callable[..., Tensor] | None = None,
         backend: str = "auto",
         mesh: Any = None,
-        partition_spec: placement.PartitionSpec | None = None,
+        partition_spec: placements.PartitionSpec | None = None,
     ) -> None:
         super().__init__()
-        validation.check_backend(backend)
-        placement.check_arguments(mesh, partition_spec)
+        _checks.backend(backend)
+        placements.check_arguments(mesh, partition_spec)
         if score_mod is not None:
             record.check_function("score_mod", score_mod)
         self.attn_mask = as_mask(attn_mask)
@@ -48,6 +49,21 @@ class BlockSparseAttention(torch.nn.Module):
         self.backend = backend
         self.mesh, self.partition_spec = mesh, partition_spec
 
+    @overload
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: AnyMask | None = ..., *,
+        sinks: Tensor | None = ..., return_lse: Literal[False] = ...
+    ) -> Tensor: ...  # fmt: skip
+    @overload
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: AnyMask | None = ..., *,
+        sinks: Tensor | None = ..., return_lse: Literal[True]
+    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    @overload
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: AnyMask | None = ..., *,
+        sinks: Tensor | None = ..., return_lse: bool
+    ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
     def forward(
         self,
         query: Tensor,
@@ -57,7 +73,8 @@ class BlockSparseAttention(torch.nn.Module):
         *,
         sinks: Tensor | None = None,
         return_lse: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The arguments and the result are those of `block_sparse_attention`."""
         return block_sparse_attention(
             query,
             key,
@@ -91,13 +108,12 @@ class BlockSparseAttention(torch.nn.Module):
         values = ((name, getattr(self, name)) for name in names)
         return ", ".join(f"{name}={value!r}" for name, value in values if value not in (None, False, "auto"))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BlockSparseAttention:
+    def _move_own_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         """The mask's tensors follow the module's device, but never its dtype, and never lose their values."""
 
         def follow(tensor: Tensor) -> Tensor:
-            device = fn(tensor.new_empty(0)).device
+            device = convert(tensor.new_empty(0)).device
             return tensor if device.type == "meta" else tensor.to(device)
 
         if (mask := as_mask(self.attn_mask)) is not None:
             self.attn_mask = mask._moved(follow)
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return]

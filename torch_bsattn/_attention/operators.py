@@ -1,27 +1,44 @@
-"""The forward and backward as PyTorch operators, which compilers and transforms treat as opaque."""
+"""The forward and backward as PyTorch operators, which compilers and transforms treat as opaque.
+
+Each takes a flat list of tensors and the fields of `Static`. A new input therefore changes no schema.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jax_kernels import attention
-from jax_kernels.distributed import mapped
+from jax_kernels import attention, records
+from jax_kernels.records import AXES, Cotangents, Gradients, Inputs, Results
 from torch_bsattn import _transports
+from torch_bsattn._attention import placements
+from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
 from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._transports import labels
 
-# The fields of `attention.Options`, but for `has_sinks`; what `placement.place` gives; what `mark_bools` gives.
-_STATIC = (
-    "str mask, str score_mod, float? scale, float? softcap, float dropout_p, str backend, str placement, str bools"
+
+class Static(NamedTuple):
+    """All of a call but its tensors. Exported programs hold these fields."""
+
+    slots: str  # from `records.flatten`
+    mask: str
+    score_mod: str
+    scale: float | None
+    softcap: float | None
+    dropout_p: float
+    backend: str
+    placement: str  # from `placements.place`
+    bools: str  # from `mark_bools`
+
+
+_SCHEMA = (
+    "(Tensor[] tensors, str slots, str mask, str score_mod, float? scale, float? softcap, float dropout_p, "
+    "str backend, str placement, str bools) -> Tensor[]"
 )
-_INPUTS = "Tensor query, Tensor key, Tensor value"
-_EXTRAS = "Tensor? sinks, Tensor[] operands"
-_RESULTS = "Tensor out, Tensor row_max, Tensor row_sum, Tensor d_out, Tensor d_lse"
 
 
 def mark_bools(operands: Sequence[Tensor]) -> str:
@@ -29,126 +46,91 @@ def mark_bools(operands: Sequence[Tensor]) -> str:
     return "".join(["b" if operand.dtype == torch.bool else "-" for operand in operands])
 
 
-def _call(
-    name: str,
-    tensors: Sequence[Tensor],
-    sinks: Tensor | None,
-    operands: list[Tensor],
-    static: Any,
-) -> tuple[Tensor, ...]:
-    """Where float32 is stored as bfloat16, the kernels are bfloat16's. Statistics, which have no width, stay."""
-    said, stored = tensors[0].dtype, labels.stored_dtype(tensors[0])
-    if stored != said:
-        results = _call(name, [x.to(stored) if x.dim() == 4 else x for x in tensors], sinks, operands, static)
-        return tuple(x.to(said) if x.dim() == 4 else x for x in results)
-    *fields, placement, bools = static
-    operands = [x.bool() if mark == "b" else x for x, mark in zip(operands, bools, strict=True)]
-    options = attention.Options(*fields, has_sinks=sinks is not None)  # type: ignore[misc]
-    options, operands = _lowered(options, tensors[0], tensors[1], operands)
-    inputs = [*tensors, *([] if sinks is None else [sinks]), *operands]
-    if not placement:
-        return _transports.call(getattr(attention, name), options, inputs)
-    from torch_bsattn._transports import spmd
-
-    shards, devices = placement.read(placement)
-    return spmd.call(getattr(mapped, name), (options, shards), devices, inputs)
-
-
-def _lowered(
-    options: attention.Options, query: Tensor, key: Tensor, operands: list[Tensor]
-) -> tuple[attention.Options, list[Tensor]]:
-    """With any mask_mod and score_mod as plain source and tables. Dropout's seed stays last."""
-    count = len(operands) - bool(options.dropout_p)
-    sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], key.shape[2])
-    sources, tables = lowering.lower((options.mask, options.score_mod), operands[:count], sizes, query.device)
-    return options._replace(mask=sources[0], score_mod=sources[1]), [*tables, *operands[count:]]
-
-
-def _blank_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    statistics = [query.new_empty(query.shape[:3], dtype=torch.float32) for _ in range(3)]
-    return query.new_empty((*query.shape[:3], value.shape[3])), *statistics
-
-
-def _blank_gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return (
-        *(x.new_empty(x.shape) for x in (query, key, value)),
-        query.new_empty(query.shape[:2], dtype=torch.float32),
+def _call(kernel: Callable[..., Any], static: Static, inputs: Inputs, *others: Any) -> list[Tensor]:
+    """Lowers any mask_mod and score_mod to plain source and tables, and hands the records to a transport."""
+    query = inputs.query
+    operands = [x.bool() if mark == "b" else x for x, mark in zip(inputs.operands, static.bools, strict=True)]
+    sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], inputs.key.shape[2])
+    (mask, score_mod), operands = lowering.lower((static.mask, static.score_mod), operands, sizes, query.device)
+    slots, tensors = records.flatten(inputs._replace(operands=tuple(operands)), *others)
+    shards, devices = placements.read(static.placement)
+    options = attention.Options(
+        slots, mask, score_mod, static.scale, static.softcap, static.dropout_p, static.backend, shards
     )
+    stored = labels.stored_dtype(query)
+    if stored == query.dtype:
+        return list(_transports.call(kernel, options, tensors, devices))
+    # Where float32 is stored as bfloat16, the kernels are bfloat16's. Statistics, which have no width, stay.
+    tensors = [x.to(stored) if len(AXES[name]) == 4 else x for name, x in zip(slots.split(), tensors, strict=True)]
+    return [x.to(query.dtype) if x.dim() == 4 else x for x in _transports.call(kernel, options, tensors, devices)]
 
 
-@torch.library.custom_op(
-    "torch_bsattn::attention_forward",
-    mutates_args=(),
-    schema=f"({_INPUTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor, Tensor, Tensor)",
-)
-def forward(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, operands: list[Tensor], *static: Any
-) -> tuple[Tensor, ...]:
-    """(out, lse, row_max, row_sum). The last two mean something only to `backward`."""
-    if query.numel() and key.numel():
-        return _call("forward", (query, key, value), sinks, operands, static)
-    out, lse, row_max, row_sum = _blank_results(query, key, value)
-    lse = lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
-    return out.zero_(), lse, row_max.zero_(), row_sum.zero_()
+def _blank_results(tensors: list[Tensor], slots: str, *_: Any) -> list[Tensor]:
+    inputs = records.unflatten(Inputs, slots, tensors)
+    rows = inputs.query.shape[:3]
+    statistics = [inputs.query.new_empty(rows, dtype=torch.float32) for _ in Results._fields[1:]]
+    return [inputs.query.new_empty((*rows, inputs.value.shape[3])), *statistics]
 
 
-@torch.library.custom_op(
-    "torch_bsattn::attention_backward",
-    mutates_args=(),
-    schema=f"({_INPUTS}, {_RESULTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor, Tensor, Tensor)",
-)
-def backward(*args: Any) -> tuple[Tensor, ...]:
-    """The gradients of query, key and value, and that of the sinks in each example, [B, H]."""
-    tensors, (sinks, operands, *static) = args[: attention.BACKWARD_ARRAYS], args[attention.BACKWARD_ARRAYS :]
-    query, key, *_, d_lse = tensors
-    if not (query.numel() and key.numel()):
-        return (*(x.new_zeros(x.shape) for x in tensors[:3]), d_lse.sum(-1))
-    grads = _call("backward", tensors, sinks, operands, static)
-    return grads if sinks is not None else (*grads, d_lse.new_zeros(query.shape[:2]))
+def _blank_gradients(tensors: list[Tensor], slots: str, *_: Any) -> list[Tensor]:
+    batch, names = records.unflatten(Inputs, slots, tensors).query.shape[:1], slots.split()
+    return [
+        tensors[place].new_empty((*(() if "B" in AXES[names[place]] else batch), *tensors[place].shape))
+        for place in records.differentiable(slots)
+    ]
 
 
-def _batching_rule(op: Any, batched_count: int) -> Callable[..., Any]:
-    """The op's first `batched_count` arguments, and all its results, have the examples on their first axis."""
+@torch.library.custom_op("torch_bsattn::attention_forward", mutates_args=(), schema=_SCHEMA)
+def forward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
+    """From `Inputs` to `Results`."""
+    static = Static(*fields)
+    inputs = records.unflatten(Inputs, static.slots, tensors)
+    if inputs.query.numel() and inputs.key.numel():
+        return _call(attention.forward, static, inputs)
+    results = Results(*(blank.zero_() for blank in _blank_results(tensors, static.slots)))
+    lse = results.lse.fill_(-torch.inf) if inputs.sinks is None else results.lse.copy_(inputs.sinks[:, None])
+    return list(results._replace(lse=lse))
 
-    def rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-        def leading(tensor: Tensor, dim: int | None) -> Tensor:
-            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
-        tensors = list(map(leading, args[:batched_count], in_dims))
-        sinks, operands, *static = args[batched_count:]
-        sinks_dim, operand_dims = in_dims[batched_count : batched_count + 2]
-        mask, score_mod, _, _, dropout_p = static[:5]
-        tells_examples_apart = '"b"' in mask or '"b"' in score_mod or dropout_p
-        if sinks_dim is None and all(dim is None for dim in operand_dims) and not tells_examples_apart:
-            merged = op(*(tensor.flatten(0, 1) for tensor in tensors), sinks, operands, *static)
-            results = tuple(result.unflatten(0, tensors[0].shape[:2]) for result in merged)
-        else:
-            calls = [
-                op(
-                    *(tensor[i] for tensor in tensors),
-                    None if sinks is None else leading(sinks, sinks_dim)[i],
-                    [operand[i] for operand in map(leading, operands, operand_dims)],
-                    *static,
-                )
-                for i in range(info.batch_size)
+@torch.library.custom_op("torch_bsattn::attention_backward", mutates_args=(), schema=_SCHEMA)
+def backward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
+    """From `Inputs`, `Saved` and `Cotangents` to `Gradients`."""
+    static = Static(*fields)
+    inputs = records.unflatten(Inputs, static.slots, tensors)
+    cotangents = records.unflatten(Cotangents, static.slots, tensors)
+    if inputs.query.numel() and inputs.key.numel():
+        saved = records.unflatten(records.Saved, static.slots, tensors)
+        return _call(attention.backward, static, inputs, saved, cotangents)
+    zeros = Gradients(*(blank.zero_() for blank in _blank_gradients(tensors, static.slots)))
+    return records.flatten(zeros if inputs.sinks is None else zeros._replace(sinks=cotangents.d_lse.sum(-1)))[1]
+
+
+def _batching_rule(op: Any) -> Callable[..., Any]:
+    """All results have the examples on their first axis. One call serves if vmap only adds examples."""
+
+    def rule(info: Any, in_dims: Sequence[Any], tensors: list[Tensor], *fields: Any) -> tuple[list[Tensor], list[int]]:
+        static, dims = Static(*fields), in_dims[0]
+        mapped = [
+            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+            for x, dim in zip(tensors, dims, strict=True)
+        ]
+        has_examples = ["B" in AXES[name] for name in static.slots.split()]
+        only_adds_examples = all(has or dim is None for has, dim in zip(has_examples, dims, strict=True))
+        reads_example = static.dropout_p or any(map(syntax.tells_examples_apart, (static.mask, static.score_mod)))
+        if only_adds_examples and not reads_example:
+            merged = [
+                x.flatten(0, 1) if has else own for x, own, has in zip(mapped, tensors, has_examples, strict=True)
             ]
-            results = tuple(map(torch.stack, zip(*calls, strict=True)))
-        return results, (0,) * len(results)
+            results = [result.unflatten(0, mapped[0].shape[:2]) for result in op(merged, *static)]
+        else:
+            calls = [op([x[i] for x in mapped], *static) for i in range(info.batch_size)]
+            results = list(map(torch.stack, zip(*calls, strict=True)))
+        return results, [0] * len(results)
 
     return rule
 
 
 forward.register_fake(_blank_results)
 backward.register_fake(_blank_gradients)
-forward.register_vmap(_batching_rule(forward, 3))
-backward.register_vmap(_batching_rule(backward, attention.BACKWARD_ARRAYS))
-
-
-def _out_and_lse(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(torch.ops.torch_bsattn.attention_forward(*args)[:2])
-
-
-# Programs that release 0.1.0 exported name this operator, so its schema and results are fixed.
-torch.library.define("torch_bsattn::attention", f"({_INPUTS}, {_EXTRAS}, {_STATIC}) -> (Tensor, Tensor)")
-torch.library.impl("torch_bsattn::attention", "CompositeImplicitAutograd", _out_and_lse)
-torch.library.register_vmap("torch_bsattn::attention", _batching_rule(_out_and_lse, 3))
+forward.register_vmap(_batching_rule(forward))
+backward.register_vmap(_batching_rule(backward))

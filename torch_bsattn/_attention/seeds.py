@@ -13,7 +13,8 @@ import dataclasses
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_bsattn import _compat, _transports
 
 _REMEMBERED = 1 << 16  # draws; a checkpointed forward may lie this far before its backward
 
@@ -28,13 +29,13 @@ class _Draw:
 _draws: collections.OrderedDict[tuple[torch.device, int], _Draw] = collections.OrderedDict()
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw(device: torch.device) -> Tensor:
     """int32 [2]. It is a value of the graph, so a new one never recompiles."""
     if torch.compiler.is_compiling():  # the compiler does its own recomputing
         return _random_words(device)
     _refuse_sharded_scan(device)
     key = device, _ticket()
-    if torch._C._current_graph_task_id() == -1:  # no backward is running
+    if not _compat.is_in_backward():
         _remember(key, _xla_state(device))
         return _random_words(device)
     return _replay(device, _draws.get(key))
@@ -42,11 +43,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def _refuse_sharded_scan(device: torch.device) -> None:
     """scan traces one layer on fake tensors. Under SPMD it then fails to find the seed that it should vary."""
-    if device.type != "xla" or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
-        return
-    from torch_bsattn._transports import spmd
-
-    if spmd.is_on():
+    if device.type == "xla" and _compat.fake_mode() is not None and _transports.sharding_of(device).is_spmd():
         raise ValueError(
             "under SPMD, torch_xla's scan gives every layer the same random numbers, so dropout would drop the "
             "same pairs in each; pass dropout_p=0, or call the layers in a loop."
@@ -58,7 +55,7 @@ def _random_words(device: torch.device) -> Tensor:
 
 
 def _ticket() -> int:
-    with _disable_current_modes(), torch._C._DisableFuncTorch():  # a real number, even under a tracer or vmap
+    with _compat.real_tensors():
         return int(torch.randint(2**62, (), device="cpu"))
 
 
@@ -70,39 +67,33 @@ def _xla_state(device: torch.device) -> int | None:
     return int(xla_model.get_rng_state(str(device)))
 
 
-def _inside_checkpoint() -> bool:
-    """A reentrant one is a Function's forward, which turns forward AD off; the other kind hooks saved tensors."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or not torch._C._is_fwd_grad_enabled()
-
-
 def _remember(key: tuple[torch.device, int], xla_state: int | None) -> None:
     earlier = _draws.pop(key, None)
     if earlier and earlier.awaits_replay and (earlier.ambiguous or earlier.xla_state != xla_state):
         _draws[key] = _Draw(xla_state, awaits_replay=True, ambiguous=True)
     else:
-        _draws[key] = _Draw(xla_state, _inside_checkpoint())
+        _draws[key] = _Draw(xla_state, _compat.is_in_checkpoint())
     if len(_draws) > _REMEMBERED:
         _draws.popitem(last=False)
 
 
-def _replay(device: torch.device, draw: _Draw | None) -> Tensor:
-    if draw is None:
+def _replay(device: torch.device, earlier: _Draw | None) -> Tensor:
+    if earlier is None:
         raise RuntimeError(
             "attention with dropout is being recomputed in a backward without its forward's random state, "
             "so the gradients would be wrong; checkpoint with preserve_rng_state=True."
         )
-    draw.awaits_replay = False
-    if draw.ambiguous:
+    earlier.awaits_replay = False
+    if earlier.ambiguous:
         raise RuntimeError(
             "two forwards of attention with dropout began from one state of the CPU's generator and different "
             "states of the xla device's, so their recomputations cannot be told apart; wherever you call "
             "torch.manual_seed, call torch_xla.manual_seed too."
         )
-    if draw.xla_state is None or draw.xla_state == _xla_state(device):
+    if earlier.xla_state is None or earlier.xla_state == _xla_state(device):
         return _random_words(device)
     from torch_xla.core import xla_model
 
     with xla_model.fork_rng(str(device)):
-        xla_model.set_rng_state(draw.xla_state, str(device))
+        xla_model.set_rng_state(earlier.xla_state, str(device))
         return _random_words(device)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import numbers
 
-import torch
 from torch import Tensor
 
-from jax_kernels.backends import BACKENDS
 from jax_kernels.limits import MAX_HEAD_WIDTH
 from torch_bsattn import _checks, _transports
 from torch_bsattn._mask.mask import check_lengths
 from torch_bsattn._mask.operands import Sizes
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST = 1e30  # the kernels multiply a scale, a softcap and its inverse by other constants, in float32
 
 
@@ -23,11 +20,6 @@ def _number(name: str, value: object) -> float:
     if not -_LARGEST <= value <= _LARGEST:  # type: ignore[operator]
         raise ValueError(f"{name} is {value}; pass a finite number of at most 1e30 in size.")
     return float(value)
-
-
-def check_backend(backend: object) -> None:
-    if not isinstance(backend, str) or (backend != "auto" and backend not in BACKENDS):
-        raise ValueError(f"backend is {backend!r}; pass one of {['auto', *BACKENDS]}.")
 
 
 def check_numbers(scale: object, softcap: object, dropout_p: object) -> tuple[float | None, float | None, float]:
@@ -64,7 +56,7 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
 def _check_input(name: str, tensor: Tensor, query: Tensor) -> None:
     if tensor.dim() != 4:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; pass 4 axes, [batch, heads, length, width].")
-    if tensor.dtype not in FLOATS:
+    if tensor.dtype not in _checks.FLOATS:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16.")
     if tensor.dtype != query.dtype:
         raise TypeError(f"{name} has dtype {tensor.dtype} but query has {query.dtype}; convert them to one dtype.")
@@ -90,7 +82,7 @@ def _check_groups(heads: int, kv_heads: int, enable_gqa: bool) -> None:
 
 def check_sinks(sinks: Tensor, query: Tensor) -> None:
     _checks.dense_tensor("sinks", sinks)
-    if sinks.dtype not in FLOATS:
+    if sinks.dtype not in _checks.FLOATS:
         raise TypeError(f"sinks has dtype {sinks.dtype}; convert it to float32, bfloat16 or float16.")
     if sinks.shape != query.shape[1:2]:
         raise ValueError(f"sinks has shape {list(sinks.shape)}; pass one logit a query head, [{query.shape[1]}].")

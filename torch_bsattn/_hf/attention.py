@@ -81,7 +81,8 @@ class Implementation:
         pattern = None if is_cross else self.pattern
         if given is not None and not isinstance(given, ModelMask):
             given = tensor_mask.checked(given, lengths)
-            if given.dim() == 4 and not is_cross and caller.expands_its_mask(type(module)):
+            has_positions = arguments.get("position_ids") is not None
+            if given.dim() == 4 and not is_cross and caller.expands_its_mask(type(module), has_positions):
                 given, arguments = _as_first_given(module, given, lengths, arguments)
         position_ids = arguments.get("position_ids")
         mask: Mask | None
@@ -93,6 +94,11 @@ class Implementation:
                 )
             mask, tokens = given.mask, given.tokens
             position_ids = given.position_ids if position_ids is None else position_ids
+            if isinstance(position_ids, str) and not is_cross and "position_ids" not in arguments:
+                raise ValueError(
+                    f"{position_ids} takes position_ids, but they reach neither its mask nor its attention, so packed "
+                    'documents would see each other; upgrade torch-bsattn, or use attn_implementation="eager".'
+                )
         elif given is None or given.dim() == 2:
             tokens = self._locate(query, key, given, None if is_cross else arguments.get("cache_position"))
             mask = _implied_mask(module, tokens, arguments)

@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, masking_utils
 
 _OTHER_SEQUENCE = ("key_value_states", "encoder_hidden_states", "cross_attention_states")
 
 
-def _frames() -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     # Not our caller's: its locals would hold itself, and so every frame's tensors, until a garbage collection.
-    frame: FrameType | None = sys._getframe(2)
+    frame = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 @torch.compiler.disable
-def model_variable(name: str) -> Tensor | None:
-    """Of the model, or the user's function, that is asking for a mask."""
-    for frame in _frames():
+def model_positions() -> Tensor | str | None:
+    """The `position_ids` of the model, or the user's function, that is asking for a mask.
+
+    If the model takes them and no longer holds them under that name, it gives the model's name instead.
+    """
+    model: Any = None
+    is_none = False
+    for frame in frames():
         variables = frame.f_locals
-        if isinstance(found := variables.get(name), Tensor):
-            return found
-        if isinstance(variables.get("self"), nn.Module) or not _is_library(frame):
+        owner = variables.get("self")
+        if model is not None and isinstance(owner, nn.Module) and owner is not model:
             break
-    return None
+        if isinstance(found := variables.get("position_ids"), Tensor):
+            return found
+        is_none |= found is None and "position_ids" in variables and owner is not None
+        model = owner if isinstance(owner, PreTrainedModel) else model
+        if not (isinstance(owner, nn.Module) or _is_library(frame)):
+            break
+    is_lost = model is not None and not is_none and _takes(model.__class__, "position_ids")
+    return type(model).__name__ if is_lost else None
+
+
+@functools.lru_cache(256)
+def _takes(kind: Any, name: str) -> bool:
+    return name in inspect.signature(kind.forward).parameters
 
 
 @torch.compiler.disable
 def layer_variable(layer: nn.Module, name: str) -> Tensor | None:
     """Of the running layer, whose forward torch.compile may have cut into several frames."""
-    for frame in _frames():
+    for frame in frames():
         variables = frame.f_locals
         if (owner := variables.get("self")) is layer and isinstance(found := variables.get(name), Tensor):
             return found
@@ -68,15 +87,18 @@ def is_cross_attention(layer: nn.Module) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _other_sequence(kind: type[nn.Module]) -> str:
-    parameters = inspect.signature(kind.forward).parameters
-    return next((name for name in _OTHER_SEQUENCE if name in parameters), "")
+def _other_sequence(kind: Any) -> str:
+    return next((name for name in _OTHER_SEQUENCE if _takes(kind, name)), "")
 
 
 @torch.compiler.assume_constant_result
-def expands_its_mask(kind: type[nn.Module]) -> bool:
-    """Whether the layer's model makes a 4-D mask from the 2-D one by itself, as many do before transformers 5."""
+def expands_its_mask(kind: type[nn.Module], has_positions: bool) -> bool:
+    """Whether the layer's model makes a 4-D mask from the 2-D one by itself, as many do before transformers 5.
+
+    Where documents are at stake, one of transformers' own models does so unless it is seen to ask for its masks.
+    """
     names = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
-    return "create_causal_mask" not in names and any(
-        name.startswith(("AttentionMaskConverter", "_prepare_4d_")) for name in names
-    )
+    if any(getattr(x, "__module__", "") == masking_utils.__name__ for x in names.values() if inspect.isfunction(x)):
+        return False
+    has_helpers = any(name.startswith(("AttentionMaskConverter", "_prepare_4d_")) for name in names)
+    return has_helpers or (has_positions and kind.__module__.startswith("transformers.models."))

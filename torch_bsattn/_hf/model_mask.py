@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from jax_kernels.limits import MAX_LENGTH
-from torch_bsattn import masks
-from torch_bsattn._hf import caller
-from torch_bsattn._hf.pattern import Pattern
+from torch_bsattn._hf import building_blocks, caller
 from torch_bsattn._hf.tokens import Tokens, locate
 from torch_bsattn._mask.mask import Mask
 
-_EVERYTHING = Mask("everything", "true")
 _NOT_A_TENSOR = (
     "this model computes with its attention mask as a dense tensor, outside transformers' attention "
     'interface, so torch_bsattn cannot serve it; load it with attn_implementation="eager" or "sdpa".'
@@ -35,10 +28,10 @@ class ModelMask(BlockMask):
 
     ndim = 4
 
-    def __init__(self, mask: Mask, tokens: Tokens, position_ids: Tensor | None, batch: int) -> None:
+    def __init__(self, mask: Mask, tokens: Tokens, position_ids: Tensor | str | None, batch: int) -> None:
         self.mask = mask  # without padding and documents
         self.tokens = tokens
-        self.position_ids = position_ids
+        self.position_ids = position_ids  # from `caller.model_positions`
         self.batch = batch
 
     @property
@@ -92,46 +85,7 @@ def build(
         raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}; pass [batch, length] or a 4-D mask.")
     device = torch.device(device)
     tokens = locate((q_length, kv_length), (q_offset, kv_offset), attention_mask, device, is_bucketed(device))
-    mask = _translate(mask_function, tokens, tokens.q, tokens.kv)
+    mask = building_blocks.translate(mask_function, tokens, tokens.q, tokens.kv)
     # transformers never gives a mask function the positions, and some models (ModernBERT, GPT-2 before
     # version 5) keep them from their attention layers too. Their packed documents would leak.
-    return ModelMask(mask, tokens, caller.model_variable("position_ids"), batch_size)
-
-
-def _translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Tensor) -> Mask:
-    """`function` at the positions `q` and `kv`, as a Mask.
-
-    transformers' own building blocks are known by name. That saves a trace for each token generated, and
-    gives their tensors the lengths of a bucket.
-    """
-    name = ""
-    captured: Mapping[str, Any] = {}
-    if getattr(function, "__module__", "") == "transformers.masking_utils":
-        name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
-    match name, captured:
-        case "and_masks" | "or_masks", {"mask_functions": [_, *_] as parts}:
-            combine = operator.and_ if name == "and_masks" else operator.or_
-            return functools.reduce(combine, [_translate(part, tokens, q, kv) for part in parts])  # type: ignore[no-any-return]
-        case "bidirectional_mask_function", _:
-            return _EVERYTHING
-        case "causal_mask_function", _:
-            return tokens.relative(masks.causal())
-        case "sliding_window_overlay", {"sliding_window": keys} if keys < 1:  # built even where no layer slides
-            return tokens.relative(~masks.sliding_window(left=MAX_LENGTH, right=-keys))
-        case "sliding_window_overlay", {"sliding_window": keys}:
-            return tokens.relative(masks.sliding_window(left=keys - 1, right=MAX_LENGTH))
-        case "sliding_window_bidirectional_overlay", {"sliding_window": radius}:
-            return tokens.relative(masks.sliding_window(left=radius, right=radius))
-        case "chunked_overlay", {"chunk_size": size, "left_padding": padding}:
-            # Each chunk goes by its first position, since torch_xla divides integers in floating point.
-            chunks = [at - (at - padding[:, None]) % size for at in (q, kv)]
-            return masks.documents(*tokens.pad(chunks[0], chunks[1]))
-        case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
-            return masks.documents(*tokens.pad(tokens.read(ids, q), tokens.read(ids, kv)))
-        case "blockwise_overlay", {"block_sequence_ids": ids}:  # a negative id is in no block
-            of_queries, of_keys = tokens.read(ids, q), tokens.read(ids, kv)
-            return masks.documents(*tokens.pad(of_queries.clamp(min=-1), torch.where(of_keys < 0, -2, of_keys)))
-        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
-            # Positions rise by one within a document, so `relative` still holds there.
-            return _translate(inner, tokens, tokens.read(positions, q), tokens.read(positions, kv))
-    return Pattern(masks.from_mask_mod(function)).at(*tokens.pad(q, kv))
+    return ModelMask(mask, tokens, caller.model_positions(), batch_size)

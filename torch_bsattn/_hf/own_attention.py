@@ -11,11 +11,13 @@ import inspect
 import re
 import sys
 import warnings
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+
+from torch_bsattn._hf import caller
 
 _LAYER = re.compile("Attention|Attn")
 _INTERFACE = re.compile("ALL_ATTENTION_FUNCTIONS|AttentionInterface")
@@ -40,7 +42,8 @@ def _check(model: nn.Module, *_: Any) -> None:
         return
     for table in _tables_of_layers(kind):
         table.setdefault(name, functools.partial(_eager_layer, table))
-    if _has_own_attention(kind):
+    is_vouched_for = model.is_backend_compatible() and not _wraps_other_models(kind)  # a shell vouches for a part
+    if not is_vouched_for and _has_own_attention(kind):
         _refuse_or_warn(model, may_be_a_shell=_wraps_other_models(kind))
 
 
@@ -67,14 +70,8 @@ def _refuse_or_warn(model: PreTrainedModel, may_be_a_shell: bool) -> None:
 
 def _being_built() -> list[PreTrainedModel]:
     """The models whose constructors are running, each a part of the next."""
-    models = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if isinstance(owner, PreTrainedModel) and hasattr(owner, "config"):
-            models.append(owner)
-        frame = frame.f_back
-    return models
+    owners = (frame.f_locals.get("self") for frame in caller.frames() if frame.f_code.co_name == "__init__")
+    return [owner for owner in owners if isinstance(owner, PreTrainedModel) and hasattr(owner, "config")]
 
 
 @functools.lru_cache(64)
@@ -86,7 +83,8 @@ def _tables_of_layers(kind: type) -> list[dict[str, Any]]:
 
 @functools.lru_cache(64)
 def _has_own_attention(kind: type) -> bool:
-    """Its layers do not exist yet, so this goes by its source files, as transformers itself does."""
+    """Many models that use the interface do not say so. Their layers do not exist yet, so this
+    goes by its source files, as transformers itself does."""
     files = _source_files(kind)
     if not any(_LAYER.search(layer.__name__) for file in files for layer in _module_classes(file)):
         return False

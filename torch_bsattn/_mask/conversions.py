@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from torch_bsattn import _checks, masks
+from torch_bsattn._mask import syntax
 from torch_bsattn._mask.mask import Mask
-from torch_bsattn._mask.operands import Operand, copied, listed_blocks
+from torch_bsattn._mask.operands import Operand, listed_blocks
 
 AnyMask = Mask | BlockMask | Tensor
 
@@ -35,20 +36,11 @@ def _from_dense(dense: Tensor) -> Mask:
     _checks.tensor("attn_mask", dense, "bool", (0, 1, 2, 3, 4), "one that broadcasts to [B, H, Lq, Lkv]")
     dense = dense if dense.dim() else dense.reshape(1)
     skipped = 4 - dense.dim()
-    indices = "".join([', "b"', ', "h"', ', "q"', ', "kv"'][skipped:])
-    source = f'["take", 0{indices}]'
+    source = syntax.take(0, *(syntax.B, syntax.H, syntax.Q, syntax.KV)[skipped:])
     if dense.dim() > 1 and dense.shape[-2] != 1:
-        source = f'["spans", {_checks.integer("its length", dense.shape[-2])}, {source}]'
-    operand = Operand(dense, "attn_mask", ("batch", "heads", "q?", "kv?")[skipped:], _without_repeats)
+        source = syntax.spans(_checks.integer("its length", dense.shape[-2]), source)
+    operand = Operand(dense, "attn_mask", ("batch", "heads", "q?", "kv?")[skipped:], "dense")
     return Mask("attn_mask", source, (operand,))
-
-
-def _without_repeats(dense: Tensor) -> Tensor:
-    """An axis that `expand` made goes back to size 1, so that padding spread over the queries costs no more."""
-    for axis in range(dense.dim()):
-        if dense.stride(axis) == 0 and dense.shape[axis] > 1:
-            dense = dense.narrow(axis, 0, 1)
-    return copied(dense)
 
 
 def _from_block_mask(block_mask: BlockMask) -> Mask:

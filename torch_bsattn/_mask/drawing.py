@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jax_kernels.expr.scope import ceil_div
+from jax_kernels.arrays import ceil_div
 from torch_bsattn import _checks
 from torch_bsattn._mask.operands import Sizes
 

@@ -1,10 +1,10 @@
-"""The Mask: an expression in the text that `jax_kernels.expr.parse` reads, and the tensors that it names."""
+"""The Mask: an expression in the text of `syntax`, and the tensors that it names."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,12 @@ from torch import Tensor
 from jax_kernels.limits import MAX_DEPTH, MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 from jax_kernels.plan import inspection
 from torch_bsattn import _checks, _transports
-from torch_bsattn._mask import drawing
+from torch_bsattn._mask import drawing, syntax
 from torch_bsattn._mask.flex import lowering
-from torch_bsattn._mask.operands import Operand, Sizes, as_offsets, prepare
+from torch_bsattn._mask.operands import Operand, Sizes, prepare
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Mask:
@@ -23,7 +26,7 @@ class Mask:
     Its structure never changes. Its tensors are read at each forward, and the backward uses those values.
     """
 
-    _reach = (0, 0)  # how far back and ahead its int shifts move a query; an older pickle has none of its own
+    __module__ = "torch_bsattn"  # so that a pickle names it as users do
 
     # Plain strings and tuples, so that torch.compile can trace a mask's construction and a worker process
     # can build and pickle one without starting JAX.
@@ -33,20 +36,20 @@ class Mask:
         source: str,
         operands: tuple[Operand, ...] = (),
         depth: int = 0,
-        reach: tuple[int, int] = (0, 0),
+        shifts: tuple[int, int] = (0, 0),  # how far back and ahead its int shifts may move a query
     ) -> None:
         if depth > MAX_DEPTH:
             raise ValueError(
                 f"this mask nests more than {MAX_DEPTH} operators; say the same with one `masks.from_blocks`, "
                 "`masks.documents` or `masks.from_mask_mod`, or combine the parts in halves."
             )
-        if max(reach) > MAX_POSITION + 1 - MAX_LENGTH:
+        if max(shifts) > MAX_POSITION + 1 - MAX_LENGTH:
             raise ValueError(
-                f"this mask's nested shifts add up to {max(reach)} in one direction, and positions are int32; "
+                f"this mask's nested shifts add up to {max(shifts)} in one direction, and positions are int32; "
                 f"keep their sum within {MAX_POSITION + 1 - MAX_LENGTH}."
             )
         self._depth = depth
-        self._reach = reach
+        self._shifts = shifts
         self._label = label
         self._source = source
         self._operands = operands
@@ -58,7 +61,7 @@ class Mask:
         return self._combine("or", "|", other)
 
     def __invert__(self) -> Mask:
-        return Mask(f"~{self._label}", f'["not", {self._source}]', self._operands, self._depth + 1, self._reach)
+        return Mask(f"~{self._label}", syntax.apply("not", self._source), self._operands, self._depth + 1, self._shifts)
 
     def __bool__(self) -> bool:
         raise TypeError("a Mask has no truth value; combine masks with &, | and ~, not `and`, `or` and `not`.")
@@ -66,13 +69,24 @@ class Mask:
     def __repr__(self) -> str:
         return f"Mask({self._label})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What is stored names no private class."""
+        state = self._label, self._source, [tuple(operand) for operand in self._operands], self._depth, self._shifts
+        return Mask, ("", ""), {"format": 2, "state": state}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if stored["format"] != 2:
+            raise ValueError(f"this mask was stored in format {stored['format']}, by a newer torch-bsattn; upgrade it.")
+        label, source, operands, depth, shifts = stored["state"]
+        Mask.__init__(self, label, source, tuple(Operand(*operand) for operand in operands), depth, shifts)
+
     def shift(self, q_offset: int | Tensor) -> Mask:
         """The mask as seen at `(q + q_offset, kv)`, for queries that start at `q_offset`, as in decoding.
 
         The offset is an int, or an integer tensor of shape [] or [B]; a new one never recompiles. The mask's
         query-side tensors then span absolute positions, and a query outside them attends to nothing.
         """
-        reach = self._reach
+        shifts = self._shifts
         if isinstance(q_offset, Tensor):
             offsets = _checks.tensor("q_offset", q_offset, "integer", (0, 1), "[] or [batch]")
         else:
@@ -80,18 +94,18 @@ class Mask:
                 raise TypeError(f"q_offset is a {type(q_offset).__name__}; pass an int or an integer tensor.")
             if not -MAX_SHIFT <= q_offset <= MAX_SHIFT:
                 raise ValueError(f"q_offset is {q_offset}; pass one between -{MAX_SHIFT} and {MAX_SHIFT}.")
-            reach = (max(0, reach[0] - q_offset), max(0, reach[1] + q_offset))
+            shifts = (max(0, shifts[0] - q_offset), max(0, shifts[1] + q_offset))
             # Not 0-d: torch_xla would turn a scalar 0 or 1 into a constant of the graph.
             offsets = torch.full((1,), q_offset, dtype=torch.int32, device="cpu")
-        axes, index = (("batch",), ', "b"') if offsets.dim() else ((), "")
+        axes = ("batch",) * offsets.dim()
         operands = tuple([operand.changed(operand.tensor, shifted=True) for operand in self._operands])
         shown = "offset" if isinstance(q_offset, Tensor) or torch.compiler.is_compiling() else q_offset
         return Mask(
             f"({self._label}).shift({shown})" if self._label[0] == "~" else f"{self._label}.shift({shown})",
-            f'["shift", ["take", {len(operands)}{index}], {self._source}]',
-            (*operands, Operand(offsets, "q_offset", axes, as_offsets)),
+            syntax.shifted(len(operands), self._source),
+            (*operands, Operand(offsets, "q_offset", axes, "offsets")),
             self._depth + 1,
-            reach,
+            shifts,
         )
 
     def to_dense(self, batch: int, heads: int, q_len: int, kv_len: int) -> Tensor:
@@ -119,8 +133,8 @@ class Mask:
         example: int = 0,
         head: int = 0,
         tile: int = 128,
-        ax: Any = None,
-    ) -> Any:
+        ax: Axes | None = None,
+    ) -> Axes:
         """Draws one head's pairs over its empty, partial and full tiles, and returns matplotlib's Axes.
 
         `tile` is the side of the tiles shown; the kernels choose their own. A long mask is drawn at screen
@@ -137,10 +151,10 @@ class Mask:
             )
         return Mask(
             f"({self._label} {symbol} {other._label})",
-            f'["{op}", {self._source}, ["from", {len(self._operands)}, {other._source}]]',
+            syntax.apply(op, self._source, syntax.numbered_from(len(self._operands), other._source)),
             self._operands + other._operands,
             max(self._depth, other._depth) + 1,
-            (max(self._reach[0], other._reach[0]), max(self._reach[1], other._reach[1])),
+            (max(self._shifts[0], other._shifts[0]), max(self._shifts[1], other._shifts[1])),
         )
 
     def _device(self) -> torch.device:
@@ -160,7 +174,7 @@ class Mask:
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)
-        return Mask(self._label, self._source, operands, self._depth, self._reach)
+        return Mask(self._label, self._source, operands, self._depth, self._shifts)
 
 
 def _sizes(*values: int) -> Sizes:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jax_kernels.expr.scope import ceil_div
+from jax_kernels.arrays import ceil_div
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+from torch_bsattn._mask import syntax
 from torch_bsattn._transports.labels import as_int64, may_hold_int64
 
 _SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
@@ -35,20 +36,20 @@ class Operand(NamedTuple):
     tensor: Tensor
     name: str
     axes: tuple[str, ...]
-    convert: Callable[[Tensor], Tensor]  # to a new tensor, of a dtype that a transport carries
+    conversion: str = "copy"  # a key of `CONVERSIONS`; stored masks hold it
     block_size: tuple[int, int] = (1, 1)
     shifted: bool = False  # its query axis then spans absolute positions, and may have any length
     lengths: tuple[int, int] | None = None  # the queries and keys that it was made for, if its shape does not say
 
     def changed(self, tensor: Tensor, shifted: bool) -> Operand:
-        return Operand(tensor, self.name, self.axes, self.convert, self.block_size, shifted, self.lengths)
+        return Operand(tensor, self.name, self.axes, self.conversion, self.block_size, shifted, self.lengths)
 
 
-def copied(tensor: Tensor) -> Tensor:
+def _copied(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def as_one_word(ids: Tensor) -> Tensor:
+def _as_one_word(ids: Tensor) -> Tensor:
     """Ids that say int32 and hold wider values have their high word folded in, rather than cut off."""
     if may_hold_int64(ids):
         ids = as_int64(ids)
@@ -56,21 +57,43 @@ def as_one_word(ids: Tensor) -> Tensor:
     return ids.to(torch.int32, copy=True).unsqueeze(0)
 
 
-def as_two_words(ids: Tensor) -> Tensor:
+def _as_two_words(ids: Tensor) -> Tensor:
     """Integers as int32 [2, ...], equal in both words exactly where they were equal."""
     ids = as_int64(ids)
     high = torch.bitwise_right_shift(ids, 32)  # torch_xla's `//` rounds to float32, and its `>>` towards zero
     return torch.stack([ids - high * 2**32 - 2**31, high]).to(torch.int32)
 
 
-def as_offsets(offsets: Tensor) -> Tensor:
+def _as_offsets(offsets: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge value stays out of range."""
     return as_int64(offsets).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
 
 
-def as_block_numbers(indices: Tensor) -> Tensor:
+def _as_block_numbers(indices: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge number still names no block."""
     return as_int64(indices).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
+
+
+def _without_repeats(dense: Tensor) -> Tensor:
+    """An axis that `expand` made goes back to size 1, so that padding spread over the queries costs no more."""
+    for axis in range(dense.dim()):
+        if dense.stride(axis) == 0 and dense.shape[axis] > 1:
+            dense = dense.narrow(axis, 0, 1)
+    return _copied(dense)
+
+
+# Each makes a new tensor. Only a captured one may keep a dtype that no transport carries.
+CONVERSIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "copy": _copied,
+    "dense": _without_repeats,
+    "one word": _as_one_word,
+    "two words": _as_two_words,
+    "offsets": _as_offsets,
+    "block numbers": _as_block_numbers,
+    "positions": lambda positions: positions.clamp(-MAX_LENGTH, MAX_LENGTH),
+    # Never 0-d: torch_xla would turn a scalar 0 or 1 into a constant of its graph.
+    "captured": lambda tensor: _copied(tensor if tensor.dim() else tensor.reshape(1)),
+}
 
 
 def listed_blocks(
@@ -78,24 +101,17 @@ def listed_blocks(
 ) -> tuple[str, Operand]:
     """The source and operand of a mask whose key blocks are listed in [..., q_blocks, k]."""
     axes = ("batch", "heads", "q", "any")[4 - indices.dim() :]
-    table = f'["listed", 0, {min(block_size[1], MAX_LENGTH)}]'
-    operand = Operand(indices, name, axes, as_block_numbers, block_size, False, lengths)
-    return block_lookup(table, indices.dim(), block_size), operand
-
-
-def block_lookup(table: str, rank: int, block_size: tuple[int, int]) -> str:
-    """The source that reads a layout [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H]."""
-    rows, columns = min(block_size[0], MAX_LENGTH), min(block_size[1], MAX_LENGTH)
-    leading = ("", '"h", ', '"b", "h", ')[rank - 2]
-    element = f'["take", {table}, {leading}["floordiv", "q", {rows}], ["floordiv", "kv", {columns}]]'
-    return f'["spans", ["mul", ["size", {table}, -2], {rows}], {element}]'
+    operand = Operand(indices, name, axes, "block numbers", block_size, False, lengths)
+    return syntax.by_blocks(syntax.listed(0, block_size[1]), indices.dim(), block_size), operand
 
 
 def prepare(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
     """Snapshots of the values on `device`, so that a later change cannot reach the backward."""
     for operand in operands:
         _check(operand, sizes, device)
-    return [_moved(operand.convert(operand.tensor.detach()), operand.name, device) for operand in operands]
+    return [
+        _moved(CONVERSIONS[operand.conversion](operand.tensor.detach()), operand.name, device) for operand in operands
+    ]
 
 
 def _moved(tensor: Tensor, name: str, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jax_kernels import limits
-from jax_kernels.expr.scope import ceil_div
+from jax_kernels.arrays import ceil_div
 from torch_bsattn import _checks
 
 _LARGE = 1e38

@@ -62,12 +62,12 @@ def check_tpu(step: Callable[[], object], *, chip: str = "v5e", topology: str | 
     for package in ("torch_xla", "libtpu"):
         if importlib.util.find_spec(package) is None:
             raise ImportError(f"check_tpu needs {package}; install torch-bsattn's xla extra, on Linux.")
-    from torch_bsattn._transports import libtpu, spmd, xla_capture
+    from torch_bsattn._transports import libtpu, xla_capture
 
-    devices = _devices(chip, topology, spmd.partitions())
+    devices = _devices(chip, topology, _transports.sharding_of(torch.device("xla")).partitions())
     known = xla_capture.xla_tensors()
     # Autograd keeps a thread for each device, and counts them in an int8.
-    threaded = torch._C._is_multithreading_enabled() and len(devices) < 128
+    threaded = torch.autograd.is_multithreading_enabled() and len(devices) < 128
     try:
         with (
             training_state.preserved(),
@@ -92,7 +92,7 @@ def check_tpu(step: Callable[[], object], *, chip: str = "v5e", topology: str | 
         fits=program.hlo is not None and program.peak_hbm_bytes <= libtpu.USABLE_HBM_BYTES[chip],
         kernels=_kernels(hlo),
         host_transfers=graph.host_reads + len(_HOST_TRANSFER.findall(hlo)),
-        collectives=_collectives(hlo),
+        collectives=collectives_in(hlo),
         hlo=hlo,
     )
 
@@ -117,7 +117,7 @@ def _kernels(hlo: str) -> list[str]:
     return [name[1] if name else "unnamed" for name in names]
 
 
-def _collectives(hlo: str) -> list[str]:
+def collectives_in(hlo: str) -> list[str]:
     names, chains = [], set()
     computation = ""
     for line in hlo.splitlines():

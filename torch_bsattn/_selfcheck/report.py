@@ -46,7 +46,7 @@ def _settings() -> dict[str, str]:
 
 
 @dataclass
-class Report:
+class Findings:
     versions: dict[str, str] = field(default_factory=_versions)
     system: str = f"{platform.system()} {platform.machine()}"
     settings: dict[str, str] = field(default_factory=_settings)

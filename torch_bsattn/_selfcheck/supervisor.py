@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch_bsattn._selfcheck import worker
-from torch_bsattn._selfcheck.report import Report, anonymous
+from torch_bsattn._selfcheck.report import Findings, anonymous
 
 _WORKER = (sys.executable, "-c", f"from {worker.__name__} import main; main()")
 _STEP_SECONDS = 300.0
@@ -23,9 +23,9 @@ _HANG = (
 )
 
 
-def run(show: Callable[[str], None], command: Sequence[str] = _WORKER, step_seconds: float = _STEP_SECONDS) -> Report:
+def run(show: Callable[[str], None], command: Sequence[str] = _WORKER, step_seconds: float = _STEP_SECONDS) -> Findings:
     """`show` is given a line of progress as each step begins."""
-    report, step, started = Report(), "starting", time.monotonic()
+    report, step, started = Findings(), "starting", time.monotonic()
     printed: collections.deque[str] = collections.deque(maxlen=200)  # by the runtime
     events: queue.Queue[tuple[str, Any]] = queue.Queue()
 

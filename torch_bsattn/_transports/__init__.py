@@ -1,6 +1,7 @@
 """Run a JAX function on torch tensors, wherever they live. Nothing here knows of attention.
 
-A transport is a module with `target(tensor)` and `call(fn, static, target, tensors)`, imported on first use.
+A transport is a module with `target(tensor)` and `call(fn, static, target, tensors)`, imported on first use. One that
+can shard also takes `devices` in `call`, and has `partitions()`, `check_can_shard()` and `default_mesh()`.
 """
 
 from __future__ import annotations
@@ -16,29 +17,53 @@ from typing import Any
 import torch
 
 from jax_kernels.target import Target
+from torch_bsattn import _compat
+from torch_bsattn._transports import xla_operators
 
 # torch device type: module
-_TRANSPORTS = {"cpu": "dlpack", "cuda": "cuda", "xla": "xla", "tpu": "torch_tpu", "jax": "torchax"}
+_TRANSPORTS = {"cpu": "dlpack", "cuda": "cuda", "xla": "torch_xla", "tpu": "torch_tpu", "jax": "torchax"}
+_CAN_SHARD = ("xla",)
 
 _override: Target | None = None
 
 
 def call(
-    fn: Callable[..., Sequence[Any]], static: Hashable, tensors: Sequence[torch.Tensor]
+    fn: Callable[..., Sequence[Any]],
+    static: Hashable,
+    tensors: Sequence[torch.Tensor],
+    devices: tuple[int, ...] | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """`fn(static, target, *arrays)` on the tensors' device, outside autograd. No result aliases an input.
 
-    `fn` is traced once for each `static`, target, and set of shapes and dtypes.
+    `fn` is traced once for each `static`, target, and set of shapes and dtypes. If it uses `shard_map`, the n-th
+    place of its mesh, in row-major order, is on `devices[n]`.
     """
     device = tensors[0].device
     for tensor in tensors:
         if tensor.device != device:
             raise ValueError(f"got tensors on {device} and on {tensor.device}; move them to one device.")
-    return _transport(device.type).call(fn, static, target_for(tensors[0]), tensors)
+    return _transport(device.type).call(fn, static, target_for(tensors[0]), tensors, *([devices] if devices else []))
+
+
+def can_shard(device_type: str) -> bool:
+    return device_type in _CAN_SHARD
+
+
+def sharding_of(device: torch.device) -> ModuleType:
+    """The transport of a device that can shard."""
+    return _transport(device.type)
+
+
+def call_aten(op: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """One of ATen's operators, with the result that torch itself gives. That has this dtype."""
+    return xla_operators.apply(op, args, kwargs, dtype) if device.type == "xla" else op(*args, **kwargs)
 
 
 def apply(function: Any, device: torch.device, *args: Any) -> Any:
     """`function.apply(*args)`, for an autograd Function with `setup_context`, of tensors on `device`."""
+    # An exported program keeps only the operator inside, and a strict export would record it with gradients off.
+    if _compat.is_exporting():
+        return function.forward(*args)
     if device.type == "jax":  # which JAX may be differentiating too
         return _transport("jax").apply(function, *args)
     return function.apply(*args)

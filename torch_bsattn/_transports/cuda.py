@@ -57,8 +57,7 @@ def _compile(fn: JaxFunction, static: Hashable, target: Target, signature: Signa
     return dlpack.compile_for(fn, static, target, signature, device)
 
 
-@functools.cache
-def _client(index: int) -> Any:
+def open_client(index: int) -> Any:
     """Our own client for one GPU. JAX's would open every GPU, and reserve three quarters of each."""
     xla_bridge._discover_and_register_pjrt_plugins()
     if not xla_client.pjrt_plugin_loaded("cuda"):
@@ -74,3 +73,6 @@ def _client(index: int) -> Any:
         "visible_devices": [index],
     }
     return xla_client.make_c_api_client("cuda", options, None)
+
+
+_client = functools.cache(open_client)

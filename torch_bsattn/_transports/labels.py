@@ -18,7 +18,7 @@ _STORED = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 def stored_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which torch_xla means to store a floating-point tensor. Elsewhere, the tensor's dtype."""
-    if not (tensor.is_xla and tensor.is_floating_point()):
+    if not (tensor.device.type == "xla" and tensor.is_floating_point()):
         return tensor.dtype
     from torch_xla.core import xla_builder
 
@@ -26,12 +26,12 @@ def stored_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def may_hold_int64(integers: Tensor) -> bool:
-    return integers.is_xla and os.environ.get("XLA_USE_32BIT_LONG", "0").lower() in ("0", "false")
+    return integers.device.type == "xla" and os.environ.get("XLA_USE_32BIT_LONG", "0").lower() in ("0", "false")
 
 
 def as_int64(integers: Tensor) -> Tensor:
     """`integers.long()`, with the values that it really holds."""
-    if not integers.is_xla:
+    if integers.device.type != "xla":
         return integers.long()
     if not may_hold_int64(integers):
         raise ValueError(

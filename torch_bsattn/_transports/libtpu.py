@@ -137,12 +137,12 @@ def _offline() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Program:
+class Compiled:
     peak_hbm_bytes: int  # on one device; a lower bound if the compiler gave up
     hlo: str | None  # None if the compiler gave up for lack of HBM
 
 
-def compile_program(stablehlo: bytes, targets: Sequence[Any]) -> Program:
+def compile_program(stablehlo: bytes, targets: Sequence[Any]) -> Compiled:
     """Compiles a module as torch_xla would: one replica, partitioned over the devices by GSPMD."""
     options = compiler.get_compile_options(
         num_replicas=1, num_partitions=len(targets), device_assignment=np.array([[d.id for d in targets]])
@@ -156,11 +156,11 @@ def compile_program(stablehlo: bytes, targets: Sequence[Any]) -> Program:
         needed = _hbm_needed(str(error))
         if needed is None:
             raise
-        return Program(needed, None)
+        return Compiled(needed, None)
     memory = executable.get_compiled_memory_stats()
     buffers = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     peak = buffers + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    return Program(peak, executable.hlo_modules()[0].to_string())
+    return Compiled(peak, executable.hlo_modules()[0].to_string())
 
 
 def _hbm_needed(message: str) -> int | None:

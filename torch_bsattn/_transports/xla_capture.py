@@ -31,7 +31,7 @@ _UNEXPECTED_EXECUTION = "Unexpected execution"  # torch_xla's words for a refuse
 
 
 @dataclass(frozen=True)
-class Graph:
+class Captured:
     stablehlo: bytes
     hlo: str
     host_reads: int
@@ -46,7 +46,7 @@ class _Input:
     untouched: str = ""  # the description of its stand-in
 
 
-def capture(step: Callable[[], object], known: Sequence[torch.Tensor]) -> Graph | None:
+def capture(step: Callable[[], object], known: Sequence[torch.Tensor]) -> Captured | None:
     """All that `step` and a sync after it would run, or None if that is nothing. `known`: `xla_tensors()`."""
     with _random_state_kept(), _stand_ins(known) as inputs, _execution_refused(inputs):
         with _HostReads() as reads:
@@ -61,7 +61,7 @@ def capture(step: Callable[[], object], known: Sequence[torch.Tensor]) -> Graph 
         proto = _XLAC._get_xla_tensors_hlo_proto(outputs)
     stablehlo = _marks_to_arguments(proto, [given.sharding for given in inputs], donated)
     hlo = _jax.mlir.mlir_module_to_xla_computation(stablehlo, use_tuple_args=False, return_tuple=True)
-    return Graph(stablehlo, hlo.get_hlo_module().to_string(), len(reads.tensors))
+    return Captured(stablehlo, hlo.get_hlo_module().to_string(), len(reads.tensors))
 
 
 def xla_tensors() -> list[torch.Tensor]:

@@ -1,10 +1,9 @@
 """FlexAttention's `mask_mod` and `score_mod`, from a Python function to an expression for the kernels.
 
-record      calls the function on `symbol`s, and writes down each torch call: a `program`, as text
-dynamo      makes torch.compile trace that faithfully
-translate   turns what it can of a program into `terms`, the source that `jax_kernels` reads, by `rules`, in `arrays`
-edges       finds where a float's last bit matters, and `floats` then gives torch's
+record      calls the function on `symbol`s, and writes down each torch call: a `script`, which is text
+graph       traces a script into a `torch.fx` graph of ATen's operators
+translate   turns what it can of a graph into an expression, by `rules`, one of its `elements` at a time
 overruns    tells a captured tensor that is too short from one whose end is masked
-replay      works out the rest in torch, per token or as bit-packed pairs; `on_xla` gives that device torch's results
+replay      works out the rest in torch, for each token or as bit-packed pairs
 lowering    does both inside the attention operator, where sizes are known and no compiler looks
 """

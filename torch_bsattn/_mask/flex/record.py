@@ -7,7 +7,6 @@ without JAX, and a score_mod can be recorded afresh at every call. `make_fx` can
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import json
 import numbers
@@ -19,16 +18,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.overrides import _get_current_function_mode_stack as _function_modes
-from torch.utils._device import DeviceContext
 
-from torch_bsattn import _checks
-from torch_bsattn._mask.flex import dynamo, program, rules
+from torch_bsattn import _checks, _compat
+from torch_bsattn._mask import syntax
+from torch_bsattn._mask.flex import script
 from torch_bsattn._mask.flex.symbol import BINARY, GIVES_TENSORS, READS_VALUES, Symbol, symbols_in
 from torch_bsattn._mask.operands import Operand
 
 _PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
-_READS_LAYOUT = ("shape", "dtype", "ndim", "size", "dim", "numel", "is_floating_point", "__len__")
+_READS_FORM = ("shape", "dtype", "ndim", "size", "dim", "numel", "is_floating_point", "__len__")
 _PRINTS = ("__repr__", "__format__")
 _WRITES = ("__setitem__", *[f"__i{name}__" for name in BINARY])
 _DRAWS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson")
@@ -36,15 +34,14 @@ _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class Recording:
-    def __init__(self, kind: str, device: torch.device) -> None:
+    def __init__(self, kind: str, device: torch.device, needs_gradient: bool = False) -> None:
         self.kind = kind
         self.device = device
         self.steps: list[str] = []
         self.captured: list[Tensor] = []
         self.constants: list[Tensor] = []  # made by the function itself, from no captured tensor
         self.applies_function = False  # a custom autograd one, to the score
-        self._names: dict[str, str] = {}  # of the steps, by their text
-        self._carry_gradient = {"score"} if kind == "score_mod" and torch.is_grad_enabled() else set()
+        self._carry_gradient = {"score"} if needs_gradient and torch.is_grad_enabled() else set()
         self._nodes_at_check: int | None = None
 
     def add(self, function: str, args: Any, kwargs: Any) -> Symbol:
@@ -52,56 +49,27 @@ class Recording:
         if name in READS_VALUES:
             self.refuse_value()
         self.refuse_draw(name)
-        if kwargs.get("inplace") and isinstance(args[0], Symbol):
-            return self.store(args[0], self.add(function, args, {**kwargs, "inplace": False}))
-        if _writes(name, kwargs):
+        writes = _writes(name, kwargs)
+        if writes and (name == "__setitem__" or "out" in kwargs or not isinstance(args[0], Symbol)):
             self.refuse_write(name)
-        first = args[0] if args and isinstance(args[0], (Symbol, Tensor)) else None
-        if function == "torch.tensor" and first is not None:
+        if function == "torch.tensor" and isinstance(args[0], (Symbol, Tensor)):
             return self.add("torch.as_tensor", args, kwargs).detach().clone()
-
-        relatives: list[Any] = []
-        if first is not None and _may_alias(name, len(symbols_in(args[1:])) > 0):
-            relatives = first._relatives if isinstance(first, Symbol) else [first]
-        result = self._step(function, args, kwargs, relatives)
+        given = self.encode(list(args)), ", ".join([f'"{key}": {self.encode(x)}' for key, x in kwargs.items()])
+        result = Symbol(self, f"v{len(self.steps)}")
         if any([x._name in self._carry_gradient for x in symbols_in([args, list(kwargs.values())])]):  # noqa: C419
-            if not torch.is_grad_enabled():
-                result._name = self._step("no_grad", [result], {}, [])._name
-            if name not in ("detach", "data"):
-                self._carry_gradient.add(result._name)
+            function = function if torch.is_grad_enabled() else script.NO_GRAD + function
+            # A write may reach any earlier value, through a view.
+            earlier = [*script.POSITIONS, *[f"v{number}" for number in range(len(self.steps))]] if writes else []
+            self._carry_gradient.update([result._name, *earlier])
+        self.steps.append(f'["{function}", {given[0]}, ' + "{" + given[1] + "}]")
         self.note_type_check(None)
-        return result
-
-    def _step(self, function: str, args: Any, kwargs: Any, relatives: list[Any]) -> Symbol:
-        """A repeated call is written once, unless `store` may have to tell its two results apart."""
-        named = ", ".join([f'"{key}": {self.encode(value)}' for key, value in kwargs.items()])
-        step = f'["{function}", {self.encode(list(args))}, ' + "{" + named + "}]"
-        if step not in self._names or self._names[step] in [x._name for x in symbols_in(relatives)]:
-            self._names[step] = f"v{len(self.steps)}"
-            self.steps.append(step)
-        symbol = Symbol(self, self._names[step])
-        relatives.append(symbol)
-        symbol._relatives = relatives
-        return symbol
-
-    def store(self, target: Symbol, result: Symbol) -> Symbol:
-        """In place: the dtype stays, and every name for this tensor sees the change, as `x.long()` may be."""
-        others: list[Any] = [x for x in target._relatives if x is not target and x is not result]
-        others = [x for x in others if not isinstance(x, Symbol) or x._name]
-        overlaps = _overlaps(self.text([target, *others]), self._layouts()) if others else ()
-        target._name = self.add("stored", [result, target], {})._name
-        for other, overlap in zip(others, overlaps):  # noqa: B905 - dynamo
-            if overlap != "none":
-                if not isinstance(other, Symbol):
-                    self.refuse_write("a captured one")
-                other._name = target._name if overlap == "same" else ""
-        return target
+        return args[0] if writes else result
 
     def note_type_check(self, symbol: Symbol | None) -> None:
         """A Function checks its arguments' types, and then makes an autograd node. None is any other call."""
         if torch.compiler.is_dynamo_compiling():
             return
-        nodes = torch.autograd._get_sequence_nr()
+        nodes = _compat.autograd_nodes_made()
         if self._nodes_at_check is not None and self._nodes_at_check != nodes:
             self.applies_function = True
         if symbol is None or self.is_differentiated(symbol):
@@ -133,8 +101,6 @@ class Recording:
 
     def encode(self, value: Any) -> str:
         if isinstance(value, Symbol):
-            if not value._name:
-                self.refuse_write("and then reads a view of it, or what it is a view of")
             return _tagged("ref", f'"{value._name}"')
         if isinstance(value, Tensor):
             return self._encode_tensor(value)
@@ -155,7 +121,7 @@ class Recording:
         return _encode_constant(value)
 
     def _encode_tensor(self, tensor: Tensor) -> str:
-        if self.is_constant(tensor) and tensor.device.type == "cpu" and 0 < tensor.numel() <= program.SHORT:
+        if self.is_constant(tensor) and tensor.device.type == "cpu" and 0 < tensor.numel() <= script.SHORT:
             return self.encode(self.add("torch.tensor", [tensor.tolist()], {"dtype": tensor.dtype}))
         for number, known in enumerate(self.captured):
             if known is tensor:
@@ -173,11 +139,11 @@ class Recording:
 
     def describe(self, value: Any) -> tuple[Any, ...]:
         """(shape, dtype) of a tensor; ((length,), None) of several."""
-        layout = _describe(self.text(value), self._layouts())
+        form = _describe(self.text(value), self._forms())
         self.note_type_check(None)
-        return layout
+        return form
 
-    def _layouts(self) -> tuple[program.Layout, ...]:
+    def _forms(self) -> tuple[script.Form, ...]:
         return tuple([(tuple([operator.index(size) for size in x.shape]), x.dtype) for x in self.captured])
 
 
@@ -210,16 +176,16 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self._recording, kwargs or {}
-        inputs = [x for x in program.leaves([args, list(kwargs.values())]) if isinstance(x, (Tensor, Symbol))]
+        inputs = [x for x in _compat.tree_leaves([args, list(kwargs.values())]) if isinstance(x, (Tensor, Symbol))]
         if all(isinstance(x, Tensor) and recording.is_constant(x) for x in inputs):
             recording.refuse_draw(function.__name__)
             result = function(*args, **kwargs)
-            recording.constants += [x for x in program.leaves(result) if isinstance(x, Tensor)]
+            recording.constants += [x for x in _compat.tree_leaves(result) if isinstance(x, Tensor)]
             return result
-        name = program.name_of(function)
+        name = script.name_of(function)
         prefix, last = name.split(".")[0], name.split(".")[-1]
-        asks_layout = last in _READS_LAYOUT or (prefix == "attribute" and last not in GIVES_TENSORS)
-        if (asks_layout or last in _PRINTS) and isinstance(args[0], Tensor):
+        asks_form = last in _READS_FORM or (prefix == "attribute" and last not in GIVES_TENSORS)
+        if (asks_form or last in _PRINTS) and isinstance(args[0], Tensor):
             return function(*args, **kwargs)
         return recording.add(name, args, kwargs)
 
@@ -229,27 +195,32 @@ def mask_mod(fn: Callable[..., Any]) -> tuple[str, tuple[Operand, ...]]:
     check_function("mask_mod", fn)
     recording = Recording("mask_mod", torch.device("cpu"))
     if torch.compiler.is_compiling():  # the compiled graph itself redoes what is done to captured tensors
-        return dynamo.with_side_effects(_record, fn, recording, program.POSITIONS)
+        return _compat.with_side_effects(_record, fn, recording, script.POSITIONS)
     # A model may be built on the meta device, where the function's own constants would have no values.
-    is_meta = any(isinstance(mode, DeviceContext) and mode.device.type == "meta" for mode in _function_modes())
-    with recording.device if is_meta else contextlib.nullcontext(), _Deferring(recording):
-        result = fn(*[Symbol(recording, name) for name in program.POSITIONS])
+    with recording.device if _compat.is_default_device_meta() else contextlib.nullcontext(), _Deferring(recording):
+        result = fn(*[Symbol(recording, name) for name in script.POSITIONS])
     check_result("mask_mod", *recording.describe(_checked(recording, result)))
     return _finish(recording, result)
 
 
 def score_mod(fn: Callable[..., Any], device: torch.device, needs_gradient: bool) -> tuple[str, tuple[Operand, ...]]:
-    """(source, captured tensors), good for one call."""
+    """(source, captured tensors), good for one call, so that nothing it captures goes stale."""
     check_function("score_mod", fn)
-    recording = Recording("score_mod", device)
-    recorded = dynamo.with_side_effects(_record, fn, recording, ("score", *program.POSITIONS))
-    if recording.applies_function and needs_gradient:
+    recording = Recording("score_mod", device, needs_gradient)
+    source, operands = _compat.with_side_effects(_record, fn, recording, ("score", *script.POSITIONS))
+    if recording.applies_function:
         raise TypeError(
             "the score_mod applies a torch.autograd.Function to the score, and the kernels cannot run its backward; "
             "write it with torch's operations, as in `s + (s.clamp(-1, 1) - s).detach()` for a gradient that "
             "passes straight through."
         )
-    return recorded
+    for operand in operands:
+        if operand.tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"score_mod captures a tensor of shape {list(operand.tensor.shape)} that requires a gradient, "
+                "and would give it none; detach it, or fold the learned term into the query and key."
+            )
+    return source, operands
 
 
 def check_function(kind: str, fn: Any) -> None:
@@ -268,6 +239,11 @@ def check_function(kind: str, fn: Any) -> None:
 
 
 def _record(fn: Callable[..., Any], recording: Recording, names: tuple[str, ...]) -> tuple[str, tuple[Operand, ...]]:
+    if torch.compiler.is_dynamo_compiling() and not _compat.DYNAMO_IS_KNOWN:
+        raise RuntimeError(
+            f"this torch is too new to trace a {recording.kind} faithfully under torch.compile; upgrade torch-bsattn, "
+            "or make the call outside the compiled function."
+        )
     with _Indexing(recording):
         result = fn(*[Symbol(recording, name) for name in names])
     recording.note_type_check(None)
@@ -293,24 +269,13 @@ def _checked(recording: Recording, result: Any) -> Any:
 def _finish(recording: Recording, result: Any) -> tuple[str, tuple[Operand, ...]]:
     text = recording.text(_checked(recording, result))
     name = f"a tensor that the {recording.kind} captures"
-    operands = [Operand(tensor, name, ("any",) * tensor.dim(), _snapshot) for tensor in recording.captured]
-    return f'["{recording.kind}", {text}]', tuple(operands)
-
-
-def _snapshot(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.dim() else tensor.reshape(1)).clone(memory_format=torch.contiguous_format)
+    operands = [Operand(tensor, name, ("any",) * tensor.dim(), "captured") for tensor in recording.captured]
+    return syntax.function(recording.kind, text), tuple(operands)
 
 
 def _writes(name: str, kwargs: Any) -> bool:
     in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
     return in_place or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
-
-
-@torch.compiler.assume_constant_result
-def _may_alias(name: str, takes_symbols: bool) -> bool:
-    """False where a call is known to give a new tensor."""
-    op = rules.operation(name)
-    return not (op in rules.ELEMENTWISE or op == "stored" or (op == "index" and takes_symbols))
 
 
 @torch.compiler.assume_constant_result
@@ -339,16 +304,5 @@ def _encode_constant(value: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _describe(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]:
-    return _ask(program.Program.layout_of_result, text, layouts, torch.get_default_dtype())
-
-
-@torch.compiler.assume_constant_result
-def _overlaps(text: str, layouts: tuple[program.Layout, ...]) -> tuple[Any, ...]:
-    return _ask(program.Program.overlaps, text, layouts, torch.get_default_dtype())
-
-
-@functools.lru_cache(256)
-def _ask(question: Any, text: str, layouts: tuple[program.Layout, ...], default: torch.dtype) -> tuple[Any, ...]:
-    with torch._C.DisableTorchFunction():  # the recording's own mode would write these calls down too
-        return question(program.parse(text), layouts)
+def _describe(text: str, forms: tuple[script.Form, ...]) -> tuple[Any, ...]:
+    return script.form_of_result(text, forms, torch.get_default_dtype())

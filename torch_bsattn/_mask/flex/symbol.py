@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_bsattn._mask.flex import program
+from torch_bsattn import _compat
+from torch_bsattn._mask.flex import script
 
 BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -27,8 +29,7 @@ class Symbol:
 
     def __init__(self, recording: Any, name: str) -> None:
         self._recording = recording
-        self._name = name  # empty once a write to another tensor has changed a part of this one
-        self._relatives: list[Symbol | Tensor] = [self]  # one list for all that may share memory
+        self._name = name
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Symbol]:
@@ -53,13 +54,7 @@ class Symbol:
             return name == f"is_{self.device.type}"
         if name not in _METHODS:
             raise AttributeError(f"a tensor in a mask_mod or score_mod has no attribute {name!r}")
-
-        def method(*args: Any, **kwargs: Any) -> Symbol:
-            if not (name.endswith("_") and name[:-1] in _METHODS):
-                return self._recording.add(f"Tensor.{name}", [self, *args], kwargs)
-            return self._recording.store(self, self._recording.add(f"Tensor.{name[:-1]}", [self, *args], kwargs))
-
-        return method
+        return lambda *args, **kwargs: self._recording.add(f"Tensor.{name}", [self, *args], kwargs)
 
     @property
     def device(self) -> torch.device:
@@ -108,13 +103,6 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Symbol]:
     return method
 
 
-def _in_place(name: str) -> Callable[..., Symbol]:
-    def method(self: Symbol, other: Any) -> Symbol:
-        return self._recording.store(self, self._recording.add(f"operator.{name}", [self, other], {}))
-
-    return method
-
-
 def _method(name: str) -> Callable[..., Symbol]:
     def method(self: Symbol, *others: Any) -> Symbol:
         return self._recording.add(f"Tensor.{name}", [self, *others], {})
@@ -125,9 +113,23 @@ def _method(name: str) -> Callable[..., Symbol]:
 for _name in BINARY:
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
     setattr(Symbol, f"__r{_name}__", _operator(f"__{_name}__", reflected=True))
-    setattr(Symbol, f"__i{_name}__", _in_place(f"__{_name}__"))
+    setattr(Symbol, f"__i{_name}__", _operator(f"__i{_name}__"))
 for _name in (*[f"__{name}__" for name in _OTHER], *READS_VALUES):
     setattr(Symbol, _name, _method(_name))
+
+_compat.teach_dynamo(
+    Symbol,
+    {
+        **{getattr(operator, name): (f"__{name}__", f"__{mirrored}__") for name, mirrored in MIRRORED.items()},
+        **{
+            getattr(operator, f"__{i}{name}__"): (f"__{i}{name}__", f"__r{name}__")
+            for name in BINARY
+            for i in ("", "i")
+        },
+        **dict.fromkeys((bool, operator.truth, operator.not_), ("__bool__", "")),
+    },
+    on_function="_note_function",
+)
 
 
 def symbols_in(values: Any) -> list[Symbol]:
@@ -138,4 +140,4 @@ def symbols_in(values: Any) -> list[Symbol]:
 
 @torch.compiler.assume_constant_result
 def _name_of(function: Any) -> str:
-    return program.name_of(function)
+    return script.name_of(function)

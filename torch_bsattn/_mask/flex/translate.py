@@ -1,337 +1,299 @@
-"""From a program to one term for its result.
+"""From a graph to one expression for its result.
 
-What can be is spelled out in terms, so that a mask of positions alone is planned on the host, as a built-in
-one is. A step that cannot be becomes a `Table` for torch to fill: one value a token if it depends on one side,
-and else, at the first boolean that follows, one bit a pair.
+What can be is spelled out, so that a mask of positions alone is planned on the host, as a built-in one is. A node that
+cannot be becomes a `Table` for torch to fill: one value a token if it depends on one side, and else, at the first
+boolean that follows, one bit a pair.
 """
 
 from __future__ import annotations
 
-import inspect
-import itertools
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from jax_kernels.limits import MAX_POSITION, MAX_SHIFT
-from torch_bsattn._mask.flex import edges, floats, program, rules, terms
-from torch_bsattn._mask.flex.arrays import Indexed, array, each, integer, select_element, selected, spelled_out
-from torch_bsattn._mask.flex.overruns import Reach
-from torch_bsattn._mask.flex.program import POSITIONS, SHORT, Layout, Program, Ref, Step
-from torch_bsattn._mask.flex.terms import Scalar, Term, Unsupported, compute
-from torch_bsattn._mask.operands import Sizes
+from jax_kernels.expr import arithmetic, floats, integers, typed
+from jax_kernels.expr.arithmetic import Arithmetic
+from jax_kernels.expr.nodes import SCORE, Expr, bare, constant, within
+from jax_kernels.expr.typed import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, Typed, Unsupported
+from torch_bsattn import _compat
+from torch_bsattn._mask.flex import graph, rules
+from torch_bsattn._mask.flex.elements import Indexed, each, indexed, selected
+from torch_bsattn._mask.flex.graph import Graph, example
+from torch_bsattn._mask.flex.overruns import Read
+from torch_bsattn._mask.flex.script import POSITIONS, SHORT
 
 WORD = 32
 _MOST_CHOICES = 32  # a pairwise read of so few elements is cheaper as selects than as a table of pairs
+_MAX_DEPTH = 150  # the kernels walk an expression recursively
 _CPU = torch.device("cpu")
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in (BOOL, *typed.INTEGERS, *FLOATS)}
+_OWN = {side: Expr(side, value=f"own_{side}") for side in ("q", "kv")}
 
 
 class Table(NamedTuple):
-    """The program's value `name`: "whole"; by "tokens", after axes for b, h, q and kv; or as "bits" of keys."""
+    """A node's value: "whole"; by "tokens", after axes for b, h, q and kv; or as "bits" of keys."""
 
-    form: str
-    name: str
+    kind: str
+    node: fx.Node
 
 
 class Translation:
-    """`result` is the term. Its argument "row" is the query's place in the call, before any shift."""
+    """`result` is the expression. `ends` has the least and the greatest value of each position."""
 
-    def __init__(self, kind: str, source: Program, layouts: Sequence[Layout], sizes: Sizes, shifts: int) -> None:
-        self._program = source
-        self._is_mask = kind == "mask_mod"
-        self.examples = source.examples(layouts)
-        self._at_edges, self._in_sums = edges.find(source, self.examples)
-        # Of the step at hand: whether it must give torch's bits, and whether torch can take it over if need be.
-        self._is_exact = self._has_torch = self._is_at_edge = False
-        self.reaches: list[Reach] = []
-        self.guarded: list[Reach] = []  # the function itself minds these tensors' ends
-        self._positions = {
-            name: terms.argument(name, torch.int64, -reach, size - 1 + reach)
-            for name, size, reach in zip(
-                POSITIONS, sizes, (0, 0, min(shifts * MAX_SHIFT, MAX_POSITION), 0), strict=True
-            )
-        }
-        self._row = replace(self._positions["q"], value="row")
-        self._values: dict[str, Any] = {name: array(term) for name, term in self._positions.items()}
-        self._values["score"] = array(terms.argument("score", torch.float32))
-        for number in range(len(source.ranks)):
-            self._values[f"t{number}"] = self._whole(f"t{number}")
-        for name in source.needed(source.result.name):
-            reads = source.reads[name]
-            self._is_at_edge = name in self._at_edges
-            self._is_exact = self._is_mask or self._is_at_edge or name in self._in_sums
-            self._has_torch = self._is_mask or not ("score" in reads or {"q", "kv"} <= reads)
+    def __init__(self, source: Graph, is_mask: bool, ends: Mapping[str, tuple[int, int]]) -> None:
+        self._graph, self._is_mask = source, is_mask
+        self._at_edges, self._in_sums = _where_bits_matter(source)
+        self.reads: list[Read] = []
+        self.limits: list[tuple[str, int | None]] = []  # what each position is compared with; None for a tensor
+        self._values: dict[fx.Node, Any] = {}
+        for node, name in source.arguments.items():
+            if name in POSITIONS:
+                self._values[node] = np.array(Typed(INT64, (within(Expr(name), *ends[name]),)))
+            else:
+                self._values[node] = np.array(Typed(FLOAT32, (SCORE,))) if name == "score" else self._whole(node)
+        for node in source.nodes[len(source.arguments) :]:
             try:
-                self._values[name] = self._translate(name, source.steps[name])
+                self._values[node] = self._translate(node) if source.reads[node] else None
             except Unsupported as cause:
-                # Only copies are raised and kept: a traceback would keep the callers' tensors alive in a cycle.
-                self._values[name] = self._left_to_torch(name, Unsupported(*cause.args))
+                self._values[node] = self._left_to_torch(node, cause)
         result = self._elements(source.result).item()
-        self.result: Any = terms.cast(result, torch.bool if self._is_mask else torch.float32)
+        self.result = Arithmetic(_beyond).cast(result, BOOL if is_mask else FLOAT32).expr
 
-    def _translate(self, name: str, step: Step) -> Any:
-        op, example, reads = rules.operation(step.function), self.examples[name], self._program.reads[name]
-        if reads == {"captured"}:
-            return self._whole(name) if isinstance(example, Tensor) else Unsupported(op)
-        if not reads or (op in rules.FILLS and len(step.inputs()) == 1):
-            return self._literal(name, step)
-        first = step.args[0] if step.args else None
-        if op in ("detach", "data", "no_grad") and isinstance(first, Ref):
-            return self._detached(first.name, op == "no_grad")
-        if isinstance(first, Ref) and isinstance(self._values[first.name], tuple):
-            if op in ("index", "values"):
-                return self._values[first.name][step.args[1] if op == "index" else 0]
-        elif op == "index" and len(step.inputs()) + isinstance(self._values[first.name], Indexed) > 1:  # type: ignore[union-attr]
-            return self._index(first, step.args[1])
-        if op in rules.CASTS:
-            if isinstance(first, Ref) and self.examples[first.name].dtype == example.dtype:
-                return self._values[first.name]
-            return self._cast(self._elements(first), example.dtype)
-        if op in ("min", "max") and len(step.inputs()) == 2:
-            op += "imum"
-        if op in rules.ELEMENTWISE:
-            return self._elementwise(op, step, example)
-        if op in rules.REDUCTIONS:
-            return self._reduce(op, step, example)
-        if op in rules.REARRANGEMENTS:
-            return self._rearrange(step, example)
-        raise Unsupported(op)
+    def _arithmetic(self, node: fx.Node) -> Arithmetic:
+        reads, is_at_edge = self._graph.reads[node], node in self._at_edges
+        is_replayable = self._is_mask or not ("score" in reads or {"q", "kv"} <= reads)
+        return Arithmetic(_beyond, self._is_mask or is_at_edge or node in self._in_sums, is_at_edge, is_replayable)
 
-    def _detached(self, name: str, by_mode: bool) -> Any:
-        """With gradients off, a tensor that is changed in place, or that a cast returns as it is, keeps its own."""
-        value = self._values[name]
-        if "score" not in self._program.reads[name]:
-            return value
-        if by_mode:
-            step = self._program.steps[name]
-            if step.function == "stored":
-                return each(floats.with_slope, self._elements(Ref(name)), self._elements(step.args[1]))
-            if any(self.examples[name] is self.examples[used] for used in step.inputs()):
-                return value
-        if isinstance(value, tuple):
-            return tuple(part if isinstance(part, Unsupported) else each(floats.with_slope, part) for part in value)
-        return each(floats.with_slope, self._elements(Ref(name)))
-
-    def _left_to_torch(self, name: str, cause: Unsupported) -> Any:
-        example, reads = self.examples[name], self._program.reads[name]
-        if not isinstance(example, Tensor) or "score" in reads or example.numel() > SHORT:
-            return cause
-        b, h, _, kv = self._positions.values()
-        if not {"q", "kv"} <= reads:
-            places = (b, h, self._row if "q" in reads else integer(0), kv if "kv" in reads else integer(0))
-            table = Table("tokens", name)
-            return Indexed(
-                lambda indices: self._take(table, (*places, *indices), example.dtype),
-                tuple(example.shape),
-                (None,) * example.dim(),
-            )
-        if not self._is_mask or example.dtype != torch.bool or example.numel() != 1:
-            return cause
-        word = terms.take(Table("bits", name), (b, h, self._row, compute("floordiv", kv, WORD)), torch.int32)
-        bit = compute("and", compute("shr", word, compute("and", kv, WORD - 1)), 1)
-        return array(compute("ne", bit, 0)).reshape(example.shape)
-
-    def _elements(self, value: Any) -> np.ndarray:
-        """A value as an array of scalars, if it is short."""
-        found = self._values[value.name] if isinstance(value, Ref) else Unsupported("a list")
-        if isinstance(found, Unsupported):
-            raise Unsupported(*found.args)
-        return spelled_out(found) if isinstance(found, Indexed) else found
-
-    def _literal(self, name: str, step: Step) -> np.ndarray:
-        if not isinstance(self.examples[name], Tensor) or self.examples[name].numel() > SHORT:
-            raise Unsupported("a long tensor")
-        if self._program.reads[name]:
-            value = program.call(step, lambda used: torch.zeros_like(self.examples[used], device=_CPU), _CPU)
+    def _translate(self, node: Any) -> Any:
+        op, like, first = rules.name_of(node), example(node), node.args[0]
+        if op in rules.FILLS:
+            return self._literal(graph.call(node, lambda used: _zeros(example(used)), _CPU))
+        if self._graph.reads[node] == {"captured"}:
+            return self._whole(node) if isinstance(like, Tensor) else Unsupported(op)
+        if op == "getitem":
+            return _usable(_usable(self._values[first])[node.args[1]])
+        if op in ("index", "select"):
+            return self._index(node, op)
+        if op == "detach" and "score" in self._graph.reads[node] and like.is_floating_point():
+            return each(floats.with_slope, self._elements(first))
+        if op in ("detach", "clone", "alias", "slice", "to_copy") and _form(like) == _form(example(first)):
+            return self._values[first]
+        if op == "to_copy":
+            result = self._cast(node, self._elements(first), _dtype(like))
+        elif op in rules.ELEMENTWISE:
+            result = self._elementwise(node, op)
+        elif op in rules.REDUCTIONS:
+            return self._reduce(node, op, *node.args, **node.kwargs)
+        elif op in rules.REARRANGEMENTS or (node.target.is_view and op != "as_strided"):
+            return self._rearrange(node)
         else:
-            value = self._program.run(name, {}, _CPU)
-        self._check_table(value.dtype)
-        numbers = np.array(value.tolist(), dtype=object)
-        return each(lambda number: terms.constant(number, value.dtype), numbers)
+            raise Unsupported(op)
+        if any(limb.depth > _MAX_DEPTH for value in result.flat for limb in value.limbs):
+            raise Unsupported(f"a chain of over {_MAX_DEPTH} operations")
+        return result
 
-    def _check_table(self, dtype: torch.dtype) -> None:
-        if dtype.is_complex or (self._is_mask and dtype == torch.float64):
+    def _left_to_torch(self, node: fx.Node, cause: Unsupported) -> Any:
+        like, reads = example(node), self._graph.reads[node]
+        if not isinstance(like, Tensor) or "score" in reads or like.numel() > SHORT:
+            return cause
+        b, h, q, kv = Expr("b"), Expr("h"), *(_OWN[side] if side in reads else constant(0) for side in ("q", "kv"))
+        if not {"q", "kv"} <= reads:
+            return Indexed(lambda at: self._take(Table("tokens", node), (b, h, q, kv, *at)), tuple(like.shape))
+        if not self._is_mask or like.dtype != torch.bool or like.numel() != 1:
+            return cause
+        word = Expr("take", (b, h, q, typed.node("floordiv", kv, WORD)), Table("bits", node))
+        bit = typed.node("and", typed.node("shr", word, typed.node("and", kv, WORD - 1)), 1)
+        return np.array(typed.of(BOOL, "ne", bit, 0)).reshape(like.shape)
+
+    def _elements(self, node: Any) -> np.ndarray:
+        """A node's value as an array, if it is short. A constant's is worked out when first asked for."""
+        if self._values[node] is None:
+            self._values[node] = self._literal(self._graph.run(node, {}, _CPU))
+        found = _usable(self._values[node])
+        return found.spelled_out() if isinstance(found, Indexed) else found
+
+    def _literal(self, value: Tensor) -> np.ndarray:
+        if value.numel() > SHORT or (self._is_mask and value.dtype == torch.float64):
+            raise Unsupported(f"a constant of {value.numel()} {value.dtype}")
+        return each(lambda number: arithmetic.constant(number, _dtype(value)), np.array(value.tolist(), dtype=object))
+
+    def _take(self, table: Table, indices: Sequence[Expr]) -> Typed:
+        if (dtype := _dtype(example(table.node))) == FLOAT64 and self._is_mask:
             raise Unsupported(f"{dtype}")
+        return arithmetic.take(table, indices, dtype)
 
-    def _check_dtype(self, dtype: torch.dtype, *inexact: torch.dtype) -> None:
-        if dtype.is_complex or (self._is_exact and self._has_torch and dtype in inexact):
-            raise Unsupported(f"{dtype}")
+    def _cast(self, node: fx.Node, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        return each(lambda value: self._arithmetic(node).cast(value, dtype), values)
 
-    def _exact(self, result: Scalar, operands: Sequence[Scalar]) -> Scalar:
-        if not self._is_exact or not any(operand.dtype.is_floating_point for operand in operands):
-            return result
-        return floats.exact(result, operands, may_call=not self._has_torch, at_edge=self._is_at_edge)
-
-    def _cast(self, scalars: np.ndarray, dtype: torch.dtype) -> np.ndarray:
-        def cast(x: Scalar) -> Scalar:
-            if x.dtype != dtype:
-                self._check_dtype(dtype, torch.float64, *floats.HALVES)
-                # A float may be past int32, and limbs round more than once.
-                if x.dtype.is_floating_point or isinstance(x, terms.Wide):
-                    self._check_dtype(dtype, torch.int64, *[torch.float32] * isinstance(x, terms.Wide))
-            return floats.cast(x, dtype, self._is_exact)
-
-        return each(cast, scalars)
-
-    def _elementwise(self, op: str, step: Step, example: Tensor) -> np.ndarray:
-        rule, args, dtype = rules.ELEMENTWISE[op], step.args, example.dtype
-        if step.function == "Tensor.where" and len(args) > 1:
-            args = (args[1], args[0], *args[2:])
-        if self._is_at_edge and not self._has_torch:
-            is_reflected = step.function == "operator.__truediv__" and not isinstance(args[0], Ref)
-            rule = rules.AS_IN_TORCH.get("number / tensor" if is_reflected else op, rule)
-        given = _bind(rule, args, step.kwargs, op)
-        settings = {key: given.pop(key) for key in list(given) if key in rules.SETTINGS or given[key] is None}
+    def _elementwise(self, node: fx.Node, op: str) -> np.ndarray:
+        dtype, settings = _dtype(example(node)), dict(node.kwargs)
+        if op in typed.COMPARISONS:
+            dtype = _dtype(torch.result_type(*map(example, node.args)))
+            self._note_limit(*node.args)
         if op.startswith("clamp"):
-            settings["by_tensor"] = len(step.inputs()) > 1
-        if op in terms.COMPARISONS:
-            dtype = torch.result_type(*(self.examples[x.name] if isinstance(x, Ref) else x for x in given.values()))
-        self._check_dtype(dtype, torch.float64, *floats.HALVES)
-        inner = floats.working(dtype)
+            settings["by_tensor"] = any(isinstance(bound, fx.Node) for bound in node.args[1:])
+        if dtype in (*HALVES, FLOAT64) and self._arithmetic(node).is_exact and self._arithmetic(node).is_replayable:
+            raise Unsupported(f"{dtype}")
+        working = FLOAT32 if dtype in HALVES else dtype  # torch rounds only each call's result to 16 bits
 
-        def operand(key: str, value: Any) -> np.ndarray:
-            if key in rules.CONDITIONS:
-                return self._cast(self._elements(value), torch.bool)
-            if isinstance(value, Ref):
-                return self._cast(self._cast(self._elements(value), dtype), inner)
+        def operand(place: int, given: Any) -> Any:
+            if isinstance(given, fx.Node):
+                values = self._elements(given)
+                return (
+                    values
+                    if (op, place) == ("where", 0)
+                    else self._cast(node, self._cast(node, values, dtype), working)
+                )
             # torch does not round a factor to 16 bits, though vmap does beside a scalar.
-            is_factor = op == "leaky_relu" or (op in ("mul", "div") and example.dim() > 0)
-            return self._cast(array(floats.constant(value, inner if is_factor else dtype)), inner)
+            rounded = working if op in ("mul", "div") and example(node).dim() else dtype
+            return None if given is None else self._cast(node, np.array(arithmetic.constant(given, rounded)), working)
 
-        def apply(*scalars: Scalar) -> Scalar:
-            scalars = floats.balanced(*scalars) if op == "mul" else scalars
-            result = self._exact(rule(**dict(zip(given, scalars, strict=True)), **settings), scalars)
-            return result if op in terms.COMPARISONS else floats.cast(result, dtype, self._is_exact)
+        def apply(*values: Typed) -> Typed:
+            do = self._arithmetic(node)
+            result = rules.ELEMENTWISE[op](do, *values, **settings)
+            return result if op in typed.COMPARISONS else do.cast(result, dtype)
 
-        return each(apply, *itertools.starmap(operand, given.items()))
+        return each(apply, *(operand(*pair) for pair in enumerate(node.args)))
 
-    def _reduce(self, op: str, step: Step, example: Any) -> Any:
-        given = _bind(lambda input, dim=None, keepdim=False, *, dtype=None: None, step.args, step.kwargs, op)
-        values = example if isinstance(example, Tensor) else example[0]
-        if values.dtype.is_floating_point and op in ("sum", "prod", "mean") and self._is_exact and self._has_torch:
+    def _note_limit(self, left: Any, right: Any) -> None:
+        for position, other in ((left, right), (right, left)):
+            value = self._values.get(position) if isinstance(position, fx.Node) else None
+            is_scalar = isinstance(value, np.ndarray) and value.size == 1
+            if is_scalar and not self._graph.reads.get(other, frozenset()) & {"q", "kv"}:
+                self.limits.append((bare(value.item().expr).op, None if isinstance(other, fx.Node) else other))  # type: ignore[union-attr]
+
+    def _reduce(self, node: fx.Node, op: str, source: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+        like, do = _compat.tree_leaves(example(node))[0], self._arithmetic(node)
+        dtype, fold = _dtype(like), rules.REDUCTIONS[op]
+        if (dtype in FLOATS and fold in ("add", "mul") and do.is_exact and do.is_replayable) or not example(
+            source
+        ).numel():
             raise Unsupported(op)  # its order decides the last bit
-        scalars = self._cast(self._elements(given["input"]), torch.bool if op in ("any", "all") else values.dtype)
-        scalars = self._cast(scalars, floats.working(values.dtype)) if values.dtype in floats.HALVES else scalars
-        if not scalars.size:
-            raise Unsupported("an empty tensor")
-        dim = given.get("dim")
-        axes = list(range(scalars.ndim)) if dim in (None, (), []) or not scalars.ndim else np.ravel(dim).tolist()
-        rows = np.moveaxis(scalars, axes, range(-len(axes), 0)).reshape(values.numel(), -1)
-        reduced = [self._exact(rules.REDUCTIONS[op](list(row)), list(row)) for row in rows]
-        result = self._cast(np.array(reduced, dtype=object).reshape(values.shape), values.dtype)
-        return result if values is example else (result, Unsupported(f"the indices of {op}"))
+        values = self._cast(node, self._elements(source), BOOL if op in ("any", "all") else dtype)
+        values = self._cast(node, values, FLOAT32) if dtype in HALVES else values
+        axes = np.ravel(dim).tolist() if dim not in (None, []) and values.ndim else list(range(values.ndim))
+        rows = np.moveaxis(values, axes, range(-len(axes), 0)).reshape(like.numel(), -1)
+        folded = [do("div", do.fold(fold, row), len(row)) if op == "mean" else do.fold(fold, row) for row in rows]
+        result = self._cast(node, np.array(folded, dtype=object).reshape(like.shape), dtype)
+        return result if like is example(node) else (result, Unsupported(f"the indices of {op}"))
 
-    def _rearrange(self, step: Step, example: Any) -> Any:
+    def _rearrange(self, node: fx.Node) -> Any:
         """Makes the same call on the elements' numbers."""
-        moved = [leaf for leaf in program.leaves(step.args[:1]) if isinstance(leaf, Ref)]
-        if len(moved) != len(step.inputs()) or any(isinstance(arg, torch.dtype) for arg in step.args):
-            raise Unsupported(rules.operation(step.function))
-        pool: list[Scalar] = []
+        if any(isinstance(arg, torch.dtype) for arg in node.args):
+            raise Unsupported("a view as another dtype")
+        pool: list[Typed] = []
 
-        def numbered(name: str) -> Tensor:
-            scalars = self._elements(Ref(name))
-            pool.extend(scalars.flat)
-            return torch.arange(len(pool) - scalars.size, len(pool), device=_CPU).reshape(scalars.shape)
+        def numbered(used: fx.Node) -> Tensor:
+            pool.extend((values := self._elements(used)).flat)
+            return torch.arange(len(pool) - values.size, len(pool)).reshape(values.shape)
 
         def gathered(numbers: Tensor, like: Tensor) -> np.ndarray:
-            return self._cast(each(pool.__getitem__, np.array(numbers.tolist(), dtype=object)), like.dtype)
+            return self._cast(node, each(pool.__getitem__, np.array(numbers.tolist(), dtype=object)), _dtype(like))
 
-        numbers = program.call(step, numbered, _CPU)
-        return gathered(numbers, example) if isinstance(example, Tensor) else tuple(map(gathered, numbers, example))
+        numbers, like = graph.call(node, numbered, _CPU), example(node)
+        return gathered(numbers, like) if isinstance(like, Tensor) else tuple(map(gathered, numbers, like))
 
-    def _whole(self, name: str) -> Indexed:
-        shape, dtype = tuple(self.examples[name].shape), self.examples[name].dtype
+    def _whole(self, node: fx.Node) -> Indexed:
+        like, take = example(node), functools.partial(self._take, Table("whole", node))
 
-        def element(indices: Sequence[Term]) -> Scalar:
-            if not shape:
-                return self._take(Table("whole", name), [integer(0)], dtype)
-            unrolled = self._axes_to_unroll(indices, shape, dtype)
-            if not unrolled:
-                return self._take(Table("whole", name), indices, dtype)
-            return selected(lambda fixed: self._take(Table("whole", name), fixed, dtype), indices, shape, unrolled)
+        def element(indices: Sequence[Expr]) -> Typed:
+            return selected(take, indices or [constant(0)], like.shape, self._axes_to_unroll(indices, like))
 
-        return Indexed(element, shape, (None,) * len(shape))
+        return Indexed(element, tuple(like.shape))
 
-    def _take(self, table: Table, indices: Sequence[Term], dtype: torch.dtype) -> Scalar:
-        self._check_table(dtype)
-        return terms.take(table, indices, dtype)
-
-    def _axes_to_unroll(self, indices: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> list[int]:
+    def _axes_to_unroll(self, indices: Sequence[Expr], like: Tensor) -> list[int]:
         """Short axes to choose along by selects, so that what is left is read once a token."""
         q, kv = ([axis for axis, index in enumerate(indices) if index.reads & {side, "score"}] for side in ("q", "kv"))
-        is_layout = self._is_mask and dtype == torch.bool and len(q) == len(kv) == 1 and q != kv
-        if not q or not kv or is_layout:
+        is_block_map = self._is_mask and like.dtype == torch.bool and len(q) == len(kv) == 1 and q != kv
+        if not q or not kv or is_block_map:
             return []
-        axes = min(q, kv, key=lambda axes: math.prod(shape[axis] for axis in axes))
-        if 0 < math.prod(shape[axis] for axis in axes) <= _MOST_CHOICES:
+        count, axes = min((math.prod(like.shape[axis] for axis in axes), axes) for axes in (q, kv))
+        if 0 < count <= _MOST_CHOICES:
             return axes
         if self._is_mask:
             return []
         raise Unsupported(f"an index of both the query and the key into over {_MOST_CHOICES} elements")
 
-    def _index(self, table: Any, index: Any) -> Any:
-        source = self._values[table.name]
-        if not isinstance(source, Indexed):
-            scalars = self._elements(table)
-            source = Indexed(lambda at: select_element(scalars, at), scalars.shape, (None,) * scalars.ndim)
-        sizes = [source.sizes[axis] for axis in source.open_axes]
-        items = program.spelled_out(index, len(sizes))
-        arrays: list[Any] = []
-        for item, size in zip((item for item in items if item is not None), sizes, strict=True):
-            if isinstance(item, Ref) and self.examples[item.name].dtype in (torch.int32, torch.int64):
-                arrays.append(each(lambda x, size=size: self._wrapped(x, size), self._elements(item)))
-            elif type(item) is int:
-                arrays.append(array(integer(item % max(size, 1))))
-            elif isinstance(item, slice):
-                arrays.append(None)
-            else:
-                raise Unsupported("an index by a list or a mask")
-        if any(part is not None and part.ndim for part in arrays):
-            if any(item is None or isinstance(item, slice) for item in items):
-                raise Unsupported("an index by both tensors and slices")
-            return each(lambda *indices: spelled_out(source.at(indices)).item(), *arrays)
-        source = source.at([None if part is None else part.item() for part in arrays])
-        rest = tuple(item for item in items if item is None or isinstance(item, slice))
-        if source.open_axes and all(item == slice(None) for item in rest):
-            return source
-        return spelled_out(source)[(*rest, ...)]
+    def _index(self, node: fx.Node, op: str) -> Any:
+        args: Any = node.args
+        table = self._values[args[0]]
+        table = table if isinstance(table, Indexed) else indexed(self._elements(args[0]))
+        if op == "select":
+            axis = args[1] % len(table.shape)
+            return table.at([*[None] * axis, constant(args[2] % table.shape[axis])])
+        indices = [
+            None if index is None else each(functools.partial(self._wrapped, size), self._elements(index))
+            for index, size in zip(args[1], table.shape, strict=False)
+        ]
+        if all(index is None or not index.ndim for index in indices):
+            return table.at([None if index is None else index.item() for index in indices])
+        if len(indices) < len(table.shape) or any(index is None for index in indices):
+            raise Unsupported("an index by both tensors and slices")
+        return each(lambda *place: table.element(place), *indices)
 
-    def _wrapped(self, index: Scalar, size: int) -> Term:
+    def _wrapped(self, size: int, index: Typed) -> Expr:
         """A negative index counts from the end."""
-        term = replace(terms.saturated(terms.wrapped(index)), dtype=torch.int32)
-        bare, block = (term.args[0], term.args[1].number) if term.op == "floordiv" else (term, 1)
-        if bare.op == "leaf" and bare.value in POSITIONS and block and block > 0:
-            reach = Reach(bare.value, size, block, term)
-            (self.guarded if self._is_guarded(reach) else self.reaches).append(reach)
-            return term  # a row that a shift makes negative is empty anyway
-        if term.low >= 0:
-            return term
-        return terms.where(compute("lt", term, 0), compute("add", term, size), term)  # type: ignore[return-value]
-
-    def _is_guarded(self, reach: Reach) -> bool:
-        """Whether the function compares the position with what may be the tensor's end, as in `kv < length`."""
-        for step in self._program.steps.values():
-            if (
-                rules.operation(step.function) in terms.COMPARISONS
-                and len(step.args) == 2
-                and Ref(reach.position) in step.args
-            ):
-                other = step.args[step.args[0] == Ref(reach.position)]
-                if isinstance(other, Ref):
-                    if not self._program.reads[other.name] & {"q", "kv"}:
-                        return True
-                elif reach.covered - reach.block <= other <= reach.covered:
-                    return True
-        return False
+        expr = integers.saturated(integers.wrapped(index))
+        position, block = bare(expr).args if bare(expr).op == "floordiv" else (expr, constant(1))
+        if bare(position).op in POSITIONS and block.op == "int" and block.value > 0:
+            marked = within(expr, *integers.ends(expr), mark=len(self.reads))
+            self.reads.append(Read(bare(position).op, size, block.value, marked))
+            return marked  # a row that a shift makes negative is empty anyway
+        if integers.ends(expr)[0] >= 0:
+            return expr
+        return typed.node("where", typed.node("lt", expr, 0), typed.node("add", expr, size), expr)
 
 
-def _bind(rule: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], op: str) -> dict[str, Any]:
-    try:
-        return dict(inspect.signature(rule).bind(*args, **kwargs).arguments)
-    except TypeError:
-        raise Unsupported(f"this form of {op}") from None
+def _where_bits_matter(source: Graph) -> tuple[set[fx.Node], set[fx.Node]]:
+    """(the edges and the nodes that lead to them, the float64 sums and the float64 nodes that lead to those).
+
+    At an edge, such as a comparison, a last bit can change the result by a whole step. One that reads the score does
+    not count, since the score's own last bits are not torch's.
+    """
+
+    def dtypes(*nodes: fx.Node) -> set[torch.dtype]:
+        return {x.dtype for x in _compat.tree_leaves(list(map(example, nodes))) if isinstance(x, Tensor)}
+
+    at_edges, in_sums = set(), set()
+    for node in reversed(source.nodes):
+        op, inputs = rules.name_of(node), node.all_input_nodes
+        is_stepped = op in rules.STEPPED or node.kwargs.get("rounding_mode")
+        is_edge = is_stepped or not any(dtype.is_floating_point for dtype in dtypes(node))
+        adds_a_score = any("score" in source.reads[used] and torch.float64 not in dtypes(used) for used in inputs)
+        may_cancel = op in rules.SUMS and not adds_a_score
+        if (is_edge and "score" not in source.reads[node]) or node in at_edges:
+            at_edges.update([node, *inputs])
+        elif node in in_sums or ((is_edge or may_cancel) and torch.float64 in dtypes(node, *inputs)):
+            in_sums.update([node, *(used for used in inputs if torch.float64 in dtypes(used))])
+    return at_edges, in_sums
+
+
+def _usable(value: Any) -> Any:
+    if isinstance(value, Unsupported):
+        raise Unsupported(*value.args)
+    return value
+
+
+def _form(like: Tensor) -> tuple[torch.Size, torch.dtype]:
+    return like.shape, like.dtype
+
+
+def _dtype(like: Any) -> np.dtype[Any]:
+    dtype = like if isinstance(like, torch.dtype) else like.dtype
+    if dtype not in _DTYPES:
+        raise Unsupported(f"{dtype}")
+    return _DTYPES[dtype]
+
+
+def _zeros(like: Tensor) -> Tensor:
+    return torch.zeros((), dtype=like.dtype).expand(like.shape)
+
+
+def _beyond(dtype: np.dtype[Any]) -> list[int]:
+    """What torch makes, on this host, of a float under an integer dtype's range, of one over it, and of NaN."""
+    return torch.tensor([-math.inf, math.inf, math.nan], dtype=torch.float32).to(getattr(torch, dtype.name)).tolist()

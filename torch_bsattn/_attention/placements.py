@@ -1,4 +1,4 @@
-"""From `mesh` and `partition_spec`, or torch_xla's global mesh, to the way in which a call is divided."""
+"""From `mesh` and `partition_spec`, or the runtime's own mesh, to the way in which a call is divided."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from jax_kernels.distributed.partition import Shards
+from torch_bsattn import _transports
 
 Axis = int | str
 PartitionSpec = Sequence[Axis | Sequence[Axis] | None]
@@ -38,18 +40,18 @@ def check_arguments(mesh: Any, partition_spec: Any) -> None:
 
 def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: Tensor) -> str:
     """Text for `read`, which can cross a custom op; "" for a call on one device."""
-    if query.device.type != "xla" and mesh is None and partition_spec is None:
+    if mesh is None and partition_spec is None and not _transports.can_shard(query.device.type):
         return ""
     check_arguments(mesh, partition_spec)
     if query.device.type == "meta":
         return ""
-    if query.device.type != "xla":
+    if not _transports.can_shard(query.device.type):
         raise ValueError(
             f"mesh and partition_spec are for torch_xla's SPMD, but query is on {query.device}; "
             'move the tensors to "xla", or leave both out.'
         )
-    ids, shape, names = (None, (), None) if mesh is None else (mesh.device_ids, mesh.mesh_shape, mesh.axis_names)
-    placement, counts, spec = _resolve(ids, shape, names, partition_spec)
+    given = (None, (), None) if mesh is None else (mesh.device_ids, mesh.mesh_shape, mesh.axis_names)
+    placement, counts, spec = _resolve(query.device, *given, partition_spec)
     for name, tensor in (("query", query), ("key", key)):
         for axis, what in enumerate(("a batch of {}", "{} heads", "{} tokens")):
             if tensor.shape[axis] % counts[axis]:
@@ -62,32 +64,29 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
 
 
 @functools.lru_cache(64)
-def read(placement: str) -> tuple[Shards, tuple[int, ...]]:
+def read(placement: str) -> tuple[Shards | None, tuple[int, ...] | None]:
     """(the shards, the device of each)."""
+    if not placement:
+        return None, None
     counts, devices = json.loads(placement)
     return Shards(*counts), tuple(devices)
 
 
+@torch.compiler.assume_constant_result
 def _resolve(
-    device_ids: Any, shape: Sequence[int], names: Sequence[str] | None, partition_spec: PartitionSpec | None
+    device: torch.device,
+    device_ids: Any,
+    shape: Sequence[int],
+    names: Sequence[str] | None,
+    partition_spec: PartitionSpec | None,
 ) -> tuple[str, tuple[int, ...], str]:
     """(the placement, the shards of batch, heads and sequence, the spec in words)."""
-    from torch_bsattn._transports import spmd
-
-    if device_ids is None and partition_spec is None and spmd.partitions() == 1:
+    transport = _transports.sharding_of(device)
+    if device_ids is None and partition_spec is None and transport.partitions() == 1:
         return "", (1, 1, 1), ""
-    if not spmd.is_on():
-        raise ValueError(
-            "mesh and partition_spec need SPMD; call torch_xla.runtime.use_spmd() before making any tensor, "
-            "or leave both out."
-        )
+    transport.check_can_shard()
     if device_ids is None:
-        if (mesh := spmd.global_mesh()) is None:
-            raise ValueError(
-                "under SPMD, attention must be told how it is sharded, or every device would compute all of "
-                f"it; pass mesh= and {_SPEC}, or call torch_xla.distributed.spmd.set_global_mesh."
-            )
-        device_ids, shape, names = mesh.device_ids, mesh.mesh_shape, mesh.axis_names
+        device_ids, shape, names = transport.default_mesh()
     names = list(names or ())
     spec = _usual_spec(shape, names) if partition_spec is None else tuple(partition_spec)
     groups = _axis_numbers(spec, shape, names)
@@ -97,10 +96,6 @@ def _resolve(
     devices = np.asarray(device_ids).reshape(shape).transpose(*used, *groups[-1]).ravel().tolist()
     origin = "partition_spec" if partition_spec is not None else "the mesh's default partition_spec"
     return json.dumps([counts, devices]) if len(devices) > 1 else "", tuple(counts[:3]), f"{origin} {spec}"
-
-
-# What torch.compiler.assume_constant_result sets, without the seconds that importing dynamo takes.
-_resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _usual_spec(shape: Sequence[int], names: list[str]) -> tuple[Any, ...]:

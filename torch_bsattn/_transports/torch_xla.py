@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.export
 import jax.numpy as jnp
+import numpy as np
 import torch
 import torch_xla
 from jax._src import config
-from jax._src.lib import _jax
+from jax._src.lib import _jax, xla_client
 from torch_xla.core import xla_builder
+from torch_xla.distributed import spmd
 
 from jax_kernels.target import Target
 from torch_bsattn._transports import isolation, jax_import, labels, libtpu
@@ -38,6 +42,8 @@ from torch_bsattn._transports.signature import (
 _ZERO_MODULE_ID = b"\x28\x00"
 # HLO has no place for a kernel's name but the call's location, from which profiles and check_tpu read it.
 _KERNEL_CALL = re.compile(r'(kernel_name = "([^"]+)".*) loc\(#\w+\)$', re.MULTILINE)
+_TILED = re.compile(r'(?<=mhlo\.sharding = ")\{devices=[^"]*')
+_GROUPS = re.compile(r"(replica_groups|source_target_pairs) = dense<([^>]*)>")
 _XLAC = torch_xla._XLAC
 _eager_lock = threading.Lock()
 
@@ -59,16 +65,42 @@ def runtime_target() -> Target:
     return Target("tpu", libtpu.attached_chip())
 
 
+def is_spmd() -> bool:
+    return bool(torch_xla.runtime.is_spmd())
+
+
+def partitions() -> int:
+    """The number of devices over which a graph is partitioned."""
+    return torch_xla.runtime.global_runtime_device_count() if is_spmd() else 1
+
+
+def check_can_shard() -> None:
+    if not is_spmd():
+        raise ValueError(
+            "mesh and partition_spec need SPMD; call torch_xla.runtime.use_spmd() before making any tensor, "
+            "or leave both out."
+        )
+
+
+def default_mesh() -> tuple[Any, Sequence[int], Sequence[str] | None]:
+    """(the devices' numbers, the shape, the axes' names)."""
+    if (mesh := spmd.get_global_mesh()) is None:
+        raise ValueError(
+            "under SPMD, a call must be told how it is sharded, or every device would compute all of it; pass mesh= "
+            "and partition_spec=, or call torch_xla.distributed.spmd.set_global_mesh."
+        )
+    return mesh.device_ids, mesh.mesh_shape, mesh.axis_names
+
+
 def call(
     fn: JaxFunction,
     static: Hashable,
     target: Target,
     tensors: Sequence[torch.Tensor],
-    edit: Callable[[str], str] | None = None,
+    devices: tuple[int, ...] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """`edit` rewrites the exported module's text. It is part of the cache's key."""
     stored = tuple([(tensor.shape, labels.stored_dtype(tensor)) for tensor in tensors])
-    name, computation, is_bfloat16 = _computation(fn, static, target, signature_of(tensors), stored, edit)
+    name, computation, is_bfloat16 = _computation(fn, static, target, signature_of(tensors), stored, devices)
     with _as_one_execution() as results:
         spliced = _XLAC._xla_user_computation(name, list(map(labels.settled, tensors)), computation)
         # Where float32 is stored as bfloat16, torch_xla calls every bfloat16 result float32.
@@ -98,7 +130,7 @@ def _computation(
     target: Target,
     signature: Signature,
     stored: Signature,
-    edit: Callable[[str], str] | None,
+    devices: tuple[int, ...],
 ) -> tuple[str, Any, list[bool]]:
     """(its name, the computation, which results are bfloat16). It takes the `stored` types, and `fn` their labels."""
     if target.platform == "tpu":
@@ -121,9 +153,35 @@ def _computation(
         export = jax.export.export(jax.jit(converting, keep_unused=True), platforms=[target.platform])
         exported = export(*abstract_arrays(stored))
     module = _KERNEL_CALL.sub(r'\1 loc("\2/pallas_call")', exported.mlir_module())
-    if edit is not None:
-        module = edit(module)
+    if devices != tuple(range(len(devices))):
+        module = _Renumbering(devices)(module)
     hlo = _jax.mlir.mlir_module_to_xla_computation(module, use_tuple_args=False, return_tuple=True)
     proto = hlo.as_serialized_hlo_module_proto() + _ZERO_MODULE_ID
     computation = xla_builder.computation_from_module_proto(bound.__name__, proto)
     return f"bsattn::{bound.__name__}", computation, [result.dtype == jnp.bfloat16 for result in exported.out_avals]
+
+
+@dataclass(frozen=True)
+class _Renumbering:
+    """JAX numbers devices along its mesh. Left so, tensors on a mesh in another order would all be moved."""
+
+    devices: tuple[int, ...]
+
+    def __call__(self, module: str) -> str:
+        return _GROUPS.sub(self._groups, _TILED.sub(self._sharding, module))
+
+    def _sharding(self, match: re.Match[str]) -> str:
+        sharding = xla_client.HloSharding.from_string(match[0])
+        tiles = sharding.tile_assignment_dimensions()
+        devices = np.take(self.devices, sharding.tile_assignment_devices())
+        copies = ""
+        if sharding.replicate_on_last_tile_dim():
+            devices, copies = np.sort(devices.reshape(-1, tiles[-1])).ravel(), " last_tile_dim_replicate"
+        return f"{{devices=[{','.join(map(str, tiles))}]{','.join(map(str, devices))}{copies}}}"
+
+    def _groups(self, match: re.Match[str]) -> str:
+        text = match[2]  # MLIR prints more than 100 numbers as their bytes
+        places = np.frombuffer(bytes.fromhex(text[3:-1]), "<i8") if text[0] == '"' else json.loads(text)
+        devices = np.take(self.devices, places).astype("<i8")
+        printed = f'"0x{devices.tobytes().hex()}"' if text[0] == '"' else json.dumps(devices.tolist())
+        return f"{match[1]} = dense<{printed}>"

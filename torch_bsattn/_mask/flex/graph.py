@@ -1,0 +1,91 @@
+"""A script as a `torch.fx` graph of ATen's operators, with no write in place and no call made twice."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torch_bsattn import _compat, _transports
+from torch_bsattn._mask.flex import rules, script
+
+aten = torch.ops.aten
+_lock = threading.Lock()  # the tracer's state belongs to the process
+
+
+class Graph:
+    def __init__(self, text: str, forms: Sequence[script.Form]) -> None:
+        blanks = script.blank_arguments(text, forms)
+        script.run(text, {**blanks, "score": blanks["score"].clone().requires_grad_()})  # for what it refuses
+        pure = torch.func.functionalize(lambda arguments: script.run(text, arguments))
+        decompositions: Any = _compat.get_decompositions(rules.DECOMPOSED)
+        with _lock:
+            graph = make_fx(pure, decompositions)(blanks).graph
+        calls: dict[str, fx.Node] = {}
+        for node in graph.nodes:
+            if (first := calls.setdefault(f"{node.target} {node.args} {node.kwargs}", node)) is not node:
+                node.replace_all_uses_with(first)
+        graph.eliminate_dead_code()
+        *self.nodes, output = graph.nodes
+        self.result: fx.Node = output.all_input_nodes[0]
+        self.arguments: dict[fx.Node, str] = dict(zip(graph.find_nodes(op="placeholder"), blanks, strict=True))
+        # The arguments that each node depends on, and "captured" if it reads a captured tensor.
+        self.reads = {
+            node: frozenset(["captured" if name[0] == "t" else name]) for node, name in self.arguments.items()
+        }
+        for node in self.nodes[len(blanks) :]:
+            self.reads[node] = frozenset().union(*(self.reads[used] for used in node.all_input_nodes))
+
+    def needed(self, last: fx.Node) -> list[fx.Node]:
+        """The nodes that this one takes, in order, and itself."""
+        wanted = {last}
+        for node in reversed(self.nodes):
+            wanted.update(node.all_input_nodes if node in wanted else ())
+        return [node for node in self.nodes if node in wanted]
+
+    def run(self, last: fx.Node, arguments: Mapping[str, Tensor], device: torch.device) -> Any:
+        values: dict[fx.Node, Any] = {}
+        for node in self.needed(last):
+            if node in self.arguments:
+                values[node] = arguments[self.arguments[node]].reshape(example(node).shape)
+            else:
+                values[node] = call(node, values.__getitem__, device)
+        return values[last]
+
+
+traced = functools.lru_cache(256)(lambda text, forms, default_dtype: Graph(text, forms))
+
+
+def example(node: Any) -> Any:
+    """A tensor, or several, with the node's shape and dtype. A Python number is its own example."""
+    return node.meta["val"] if isinstance(node, fx.Node) else node
+
+
+def call(node: Any, value_of: Any, device: torch.device) -> Any:
+    """Makes one node's call on this device, perhaps under vmap."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+    kwargs = {**kwargs, "device": device} if "device" in kwargs else dict(kwargs)
+    if node.target is aten.index.Tensor:
+        return _clamped_index(*args)
+    if rules.name_of(node) in ("view", "unsafe_view") and isinstance(args[1], list):  # vmap changes strides
+        return args[0].reshape(args[1])
+    if not isinstance(example(node), Tensor) or rules.name_of(node) == "getitem":
+        return node.target(*args, **kwargs)
+    return _transports.call_aten(node.target, args, kwargs, example(node).dtype, device)
+
+
+def _clamped_index(table: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    clamped: list[Any] = list(indices)
+    for axis in axes:
+        index, size = clamped[axis].long(), table.shape[axis]
+        clamped[axis] = torch.where(index < 0, index + size, index).clamp(0, size - 1)
+    if any(clamped[axis].dim() for axis in axes):
+        return aten.index(table, clamped)
+    # A device would have the host read an index that has no axis.
+    return aten.index(table.movedim(axes, list(range(len(axes)))), [clamped[axis][None] for axis in axes]).squeeze(0)
