@@ -26,6 +26,7 @@ import torch_bsattn as bsa
 from benchmarks.cases import Case
 from benchmarks.contenders import torch_peers as peers
 from jax_kernels import attention
+from jax_kernels.records import Cotangents, Inputs, Saved, flatten
 from jax_kernels.target import Target
 from torch_bsattn._transports import isolation
 
@@ -93,10 +94,11 @@ def _backward_bytes(case: Case) -> int:
     """What XLA allots to the backward, the step's peak: its inputs, results and temporaries."""
     tokens = jax.ShapeDtypeStruct((case.batch, case.heads, case.length, WIDTH), np.float32)
     lse = jax.ShapeDtypeStruct(tokens.shape[:3], np.float32)
-    options = attention.Options(mask=case.mask()._source)
+    slots, arrays = flatten(Inputs(tokens, tokens, tokens), Saved(tokens, lse, lse), Cotangents(tokens, lse))
+    options = attention.Options(slots, case.mask()._source)
     with isolation.tracing():
         backward = jax.jit(lambda *arrays: attention.backward(options, Target("cpu"), *arrays))
-        memory: Any = backward.lower(*[tokens] * 4, lse, lse, tokens, lse).compile().memory_analysis()
+        memory: Any = backward.lower(*arrays).compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 

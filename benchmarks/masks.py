@@ -40,9 +40,10 @@ from benchmarks.model import tpu_model
 from jax_kernels import attention
 from jax_kernels.backends.tpu import attention as tpu_attention
 from jax_kernels.backends.xla.walk import Walk
+from jax_kernels.records import Inputs
 from jax_kernels.target import CHIPS, Target
 from torch_bsattn import _transports, masks
-from torch_bsattn._mask.operands import Sizes
+from torch_bsattn._mask.operands import CONVERSIONS, Sizes
 from torch_bsattn._transports import isolation
 
 WINDOW, HEADS, CPU_WIDTH = 1024, 16, 64
@@ -80,12 +81,13 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
     sizes = Sizes(1, HEADS, 4 * length, 4 * length)
     x: Any = jax.ShapeDtypeStruct((*sizes[:3], HEAD_DIM), jnp.bfloat16)
     before, start = _peak_mib(), time.perf_counter()
-    options = attention.Options(masks.from_mask_mod(window)._lowered(sizes, torch.device("cpu"))[0])
+    options = attention.Options(mask=masks.from_mask_mod(window)._lowered(sizes, torch.device("cpu"))[0])
 
     def plan() -> None:
+        inputs = Inputs(x, x, x)
         for is_backward in (False, True):
-            tpu_attention._prepare(attention.pose(options, Target("tpu", CHIPS[chips[0]]), x, x, []), x, x, x, is_backward)
-        Walk(attention.pose(options, Target("cpu"), x, x, []), HEADS)
+            tpu_attention.prepare(attention.pose(options, Target("tpu", CHIPS[chips[0]]), inputs), inputs, is_backward)
+        Walk(attention.pose(options, Target("cpu"), inputs), HEADS)
 
     with isolation.tracing():
         jax.eval_shape(plan)
@@ -96,7 +98,9 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
 def _plan_for_cpu(static: tuple[str, Sizes], target: Target, *operands: Any) -> tuple[Any, ...]:
     source, sizes = static
     x = jax.ShapeDtypeStruct((*sizes[:3], CPU_WIDTH), np.float32)
-    walk: Any = Walk(attention.pose(attention.Options(source), target, x, x, operands), sizes.heads)
+    walk: Any = Walk(
+        attention.pose(attention.Options(mask=source), target, Inputs(x, x, x, operands=operands)), sizes.heads
+    )
     return tuple(x for x in (*walk.schedule[:4], walk.mask_cut.q, walk.mask_cut.kv) if x is not None)
 
 
@@ -141,7 +145,9 @@ def _routing_module(length: int) -> bytes:
 
     query, key = (xla_builder.create_placeholder_tensor((1, HEADS, length, HEAD_DIM), torch.bfloat16) for _ in "qk")
     (operand,) = masks.topk_blocks(query, key, ROUTED, block_size=BLOCK)._operands
-    return _jax.mlir.hlo_to_stablehlo(torch_xla._XLAC._get_xla_tensors_hlo_proto([operand.convert(operand.tensor)]))
+    return _jax.mlir.hlo_to_stablehlo(
+        torch_xla._XLAC._get_xla_tensors_hlo_proto([CONVERSIONS[operand.conversion](operand.tensor)])
+    )
 
 
 def build_routing(module: bytes) -> tuple[Any, ...]:

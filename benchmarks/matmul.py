@@ -73,7 +73,7 @@ def build(form: str, chip: str, size: int, block: int) -> tuple[Callable[..., An
     rows, cols = coordinates(size, block)
     square = jax.ShapeDtypeStruct((size, size), jnp.bfloat16)
     blocks = jax.ShapeDtypeStruct((len(rows), block, block), jnp.bfloat16)
-    static = matmul.Problem("auto", (size, size), (block, block)), Target("tpu", CHIPS[chip])
+    static = matmul.Product("auto", (size, size), (block, block)), Target("tpu", CHIPS[chip])
     order = np.lexsort((cols, rows))
     return {
         "dense": (jnp.matmul, (square, square)),

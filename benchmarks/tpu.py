@@ -22,7 +22,7 @@ import jax  # noqa: E402
 
 from benchmarks import HAS_TPU  # noqa: E402
 from benchmarks.cases import CASES, USABLE_FLOPS  # noqa: E402
-from benchmarks.contenders import (
+from benchmarks.contenders import (  # noqa: E402
     tpu_ours,
     tpu_peers,
 )

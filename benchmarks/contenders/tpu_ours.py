@@ -13,6 +13,7 @@ import torch
 import torch_bsattn as bsa
 from benchmarks.cases import Case
 from benchmarks.model import tpu_model
+from jax_kernels.records import Cotangents, Saved, flatten
 from jax_kernels.target import CHIPS, Target
 from torch_bsattn import _transports
 
@@ -23,7 +24,7 @@ def training_step(
     """(fn, args) in bf16, for `tpu_model`. The public call is made for real and stopped at the transport."""
     calls = []
 
-    def record(fn: Callable[..., Any], static: Any, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def record(fn: Callable[..., Any], static: Any, tensors: list[torch.Tensor], _: None) -> Sequence[torch.Tensor]:
         calls.append((fn, static, tensors))
         if len(calls) == 1:
             return torch.empty_like(tensors[0]), *(torch.empty(q_shape[:3]) for _ in range(3))
@@ -36,10 +37,10 @@ def training_step(
     (forward, forward_static, tensors), (backward, backward_static, _) = calls
     target = Target("tpu", CHIPS[chip])
 
-    def step(query: Any, key: Any, value: Any, d_out: Any, *operands: Any) -> Any:
-        out, lse, *state = forward(forward_static, target, query, key, value, *operands)
-        arrays = (query, key, value, out, *state, d_out, jnp.zeros_like(lse), *operands)
-        return out, backward(backward_static, target, *arrays)
+    def step(query: Any, key: Any, value: Any, d_out: Any, *extras: Any) -> Any:
+        out, lse, row_max, row_sum = forward(forward_static, target, query, key, value, *extras)
+        rest = flatten(Saved(out, row_max, row_sum), Cotangents(d_out, jnp.zeros_like(lse)))[1]
+        return out, backward(backward_static, target, query, key, value, *extras, *rest)
 
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (q_shape, kv_shape, kv_shape, q_shape)]
     return step, (*arrays, *(operand.numpy() for operand in tensors[3:]))

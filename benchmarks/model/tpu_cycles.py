@@ -65,7 +65,7 @@ class Region:
 
 
 @dataclass
-class Program:
+class Compilation:
     """A function compiled for a chip."""
 
     fn: Any
@@ -206,7 +206,7 @@ def _worker(directory: Path) -> None:
             fn, args, *options = build(**kwargs)
             hlo = _compile(fn, args, CHIPS[chip].topology, *options)
             (dump / "optimized.hlo").write_text(hlo)
-            result = read(Program(fn, args, chip, hlo, dump))
+            result = read(Compilation(fn, args, chip, hlo, dump))
         except Exception:  # reported to the parent
             result = CompileError(traceback.format_exc(limit=-6))
         (dump / "result").write_bytes(pickle.dumps(result))
@@ -221,7 +221,7 @@ def _worker_environment(directory: Path) -> dict[str, str]:
         "--xla_jf_dump_llo_text=true",
         "--xla_jf_dump_llo_pass_label_regex=packed-bundles-post-ra|utilization",
     ]
-    paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).resolve().parents[2]), os.environ.get("PYTHONPATH", "")]
     return {
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # describes the host, not the target
         "TPU_WORKER_HOSTNAMES": "localhost",
@@ -241,7 +241,7 @@ def sweep(
     target: str,
     chip: str,
     cases: Sequence[Mapping[str, Any]],
-    read: Callable[[Program], Any],
+    read: Callable[[Compilation], Any],
     keep: Path | None = None,
 ) -> list[Any]:
     """`read` of `target(**case)` compiled, for every case; a failure is returned as a CompileError.

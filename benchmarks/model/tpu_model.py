@@ -29,7 +29,7 @@ import jax.export
 import numpy as np
 
 from benchmarks.model import tpu_cycles, tpu_hlo
-from benchmarks.model.tpu_cycles import CHIPS, CompileError, Program, Region
+from benchmarks.model.tpu_cycles import CHIPS, Compilation, CompileError, Region
 from benchmarks.model.tpu_trace import Branch, Launch, trace
 from torch_bsattn._transports import isolation
 
@@ -133,7 +133,7 @@ def price_launch(launch: Launch, root: Region, chip: str) -> KernelTime:
     return KernelTime(launch.name, steps, float(seconds), cycles.sum() / spec.clock_hz, moved, root, runs)
 
 
-def estimate_program(program: Program) -> Estimate:
+def estimate_program(program: Compilation) -> Estimate:
     module = tpu_hlo.parse(program.hlo)
     ops = {op.name: op for computation in module.values() for op in computation.values()}
     kernels, schedules = {}, {}

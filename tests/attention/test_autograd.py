@@ -156,7 +156,7 @@ def test_the_output_may_be_changed_in_place():
 def test_the_module_copies_and_moves_and_stores_nothing(device, clone):
     module = clone(bsa.BlockSparseAttention(masks.sliding_window(left=20) & masks.documents(IDS))).half().to(device)
     assert not module.state_dict()
-    assert [operand.tensor.device.type for operand in module.attn_mask._operands] == [device.type]
+    assert module.attn_mask.to_dense(2, 1, LENGTH, LENGTH).device.type == device.type
     torch.testing.assert_close(results(module, leaves(device)), expected())
 
 

@@ -12,10 +12,11 @@ from jax_kernels.backends.tpu.ladder import Ladder
 from jax_kernels.backends.tpu.tiling import RowShape, Tiling
 from jax_kernels.expr.nodes import TRUE
 from jax_kernels.plan import hidden
+from jax_kernels.records import Inputs
 from jax_kernels.target import CHIPS, Target
+from tests.support.inside import lowered
 from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import _transports, masks
-from torch_bsattn._mask.operands import Sizes
 
 BF16 = torch.bfloat16
 
@@ -80,6 +81,12 @@ def test_other_ways_to_hide_them(case, device):
     check(*case(), spoil=True, device=device)
 
 
+def test_on_a_chip_whose_backward_zeroes_the_values():
+    with _transports.override_target(Target("cpu", CHIPS["v6e"])):
+        check(*padding_in_a_tile(), spoil=True, backend="pallas_tpu")
+        check(*a_cache_past_a_window(), spoil=True, backend="pallas_tpu")
+
+
 def test_under_a_softcap():
     options = {"softcap": 2.0, "modify": lambda score: 2 * torch.tanh(score / 2)}
     check(*padding_in_a_tile(), spoil=True, **options)
@@ -107,11 +114,12 @@ def test_a_nan_that_is_attended_to_still_shows(backend):
 
 def test_masks_that_hide_no_key_in_a_listed_tile_pay_nothing():
     def pays(mask):
-        source, operands = mask._lowered(Sizes(1, 1, 512, 512), torch.device("cpu"))
+        source, operands = lowered(mask, (1, 1, 512, 512))
         x, found = jax.ShapeDtypeStruct((1, 1, 512, 16), jnp.float32), []
 
         def pose(*arrays):
-            found.append(hidden.with_visible(attention.pose(attention.Options(source), Target("cpu"), x, x, arrays), 128))
+            problem = attention.pose(attention.Options(mask=source), Target("cpu"), Inputs(x, x, x, operands=arrays))
+            found.append(hidden.with_visible(problem, 128))
 
         jax.eval_shape(pose, *(operand.numpy() for operand in operands))
         return found[0].terms.visible != TRUE

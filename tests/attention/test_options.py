@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
 from tests.support import xla_activity
+from tests.support.inside import jax_compiles
 from tests.support.reference import (
     BACKENDS,
     assert_as_accurate,
@@ -19,7 +20,6 @@ from tests.support.reference import (
     with_gradients,
 )
 from torch_bsattn import masks
-from torch_bsattn._attention import seeds
 
 P = 0.25
 CPU = torch.device("cpu")
@@ -225,7 +225,7 @@ def test_torch_xlas_checkpoint_replays_the_pattern():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_that_keeps_no_random_state_raises(reentrant, device):
-    seeds._draws.clear()
+    torch.manual_seed(21 + reentrant + 2 * (device.type == "xla"))  # no earlier forward has drawn from this state
     with pytest.raises(RuntimeError, match="preserve_rng_state=True"):
         two_layers(functools.partial(checkpoint, use_reentrant=reentrant, preserve_rng_state=False), device)
 
@@ -247,12 +247,10 @@ def test_forwards_that_a_recomputation_could_not_tell_apart_raise(reentrant):
 
 
 def test_new_patterns_do_not_recompile_on_the_cpu():
-    from torch_bsattn._transports import dlpack
-
     two_layers(directly, CPU)
-    before = dlpack._compile.cache_info().misses
+    before = jax_compiles()
     two_layers(directly, CPU, seed=4)
-    assert dlpack._compile.cache_info().misses == before
+    assert jax_compiles() == before
 
 
 @pytest.mark.xla

@@ -58,7 +58,7 @@ def test_the_launches_of_keys_in_chunks_add_up(monkeypatch):
 
 @pytest.mark.parametrize("backend", PRODUCTS)
 def test_the_matmuls_count_their_blocks(backend):
-    static = matmul.Problem(backend, (4096, 4096), (128, 128)), Target("tpu", CHIPS["v5e"])
+    static = matmul.Product(backend, (4096, 4096), (128, 128)), Target("tpu", CHIPS["v5e"])
 
     def both(dense, rows, cols):
         (blocks,) = matmul.sample(*static, dense, dense, rows, cols)

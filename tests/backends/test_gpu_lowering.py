@@ -34,11 +34,14 @@ def training_step(
     dtype, width, mask, *extras, v_width=None, lengths=(512, 512), heads=(2, 2), score_mod="score", **options
 ):
     """The kernels that the backend "auto" gives a CUDA tensor."""
-    options = attention.Options(mask=json.dumps(mask), score_mod=json.dumps(score_mod), **options)
+    named = ["sinks"] * options.pop("has_sinks", False), ["seed"] * ("dropout_p" in options)
+    slots = " ".join(["query key value", *named[0], *["operands"] * (len(extras) - sum(map(len, named))), *named[1]])
+    options = attention.Options(slots, json.dumps(mask), json.dumps(score_mod), **options)
 
-    def step(query, key, value, *extras):
-        out, lse, *state = attention.forward(options, CUDA, query, key, value, *extras)
-        return attention.backward(options, CUDA, query, key, value, out, *state, out, lse, *extras)
+    def step(*arrays):
+        out, lse, *state = attention.forward(options, CUDA, *arrays)
+        with_results = options._replace(slots=f"{slots} out row_max row_sum d_out d_lse")
+        return attention.backward(with_results, CUDA, *arrays, out, *state, out, lse)
 
     query, key = ((2, count, length) for count, length in zip(heads, lengths, strict=True))
     shapes = (*query, width), (*key, width), (*key, v_width or width)
@@ -110,7 +113,7 @@ def test_every_operation_of_a_mask_or_a_score_mod():
         rounded = ["add", rounded, ["add", [f"rounded_{op}", *reals], [f"limb{number % 3}", limbs]]]
     for op in ("eq", "ne", "lt", "gt", "ge"):
         truth = ["or", truth, [op, ["neg", ["abs", whole]], ["to_int", real]]]
-    mask = ["where", ["ne", distance, 0], ["and", truth, ["not", CAUSAL]], ["eq", truth, True]]
+    mask = ["where", ["ne", ["within", distance, -15, 15], 0], ["and", truth, ["not", CAUSAL]], ["eq", truth, True]]
     score_mod = ["where", CAUSAL, ["pow", ["div", score, real], "score"], -np.inf]
     assert set(OPERATIONS) <= set(re.findall(r'"(\w+)"', json.dumps([mask, score_mod, rounded])))
     training_step(BF16, 16, True, score_mod=rounded, lengths=(16, 16))  # only lowered: Triton takes a minute over it
@@ -146,7 +149,7 @@ def test_arrays_past_32_bit_offsets():
     ("dtype", "block", "width"), [(BF16, (128, 128), 512), (FP32, (128, 64), 130), (FP16, (7, 5), 3)]
 )
 def test_matmuls(dtype, block, width):
-    problem = matmul.Problem("auto", (1000, 900), block)
+    problem = matmul.Product("auto", (1000, 900), block)
 
     def both(left, right, rows, cols):
         (sampled,) = matmul.sample(problem, CUDA, left, right, rows, cols)

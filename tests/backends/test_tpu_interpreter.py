@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 
+import numpy as np
 import pytest
 import torch
 from jax.experimental.pallas import tpu as pltpu
@@ -99,3 +100,12 @@ def test_the_strict_interpreter_does_catch_a_race(capfd, request, force, monkeyp
     leaves = [x.requires_grad_() for x in inputs(1, 1, 256, 128)]
     with pytest.raises(Exception, match=RACE), strictly(capfd, named(request), cores=2):
         bsa.block_sparse_attention(*leaves, backend="pallas_tpu").sum().backward()
+
+
+@pytest.mark.parametrize("ladder", [Ladder(4, (5, 3, 1)), Ladder(0, (3, 2)), Ladder(2, (2,))])
+def test_a_ladders_steps_cover_every_list(ladder):
+    full, count = np.triu_indices(20)
+    unmasked, masked, rest = ladder.cut(full, count)
+    covered = unmasked * ladder.unmasked + masked * ladder.masked[0] + sum(n * taken for n, taken in ladder.tails(rest))
+    assert np.all(unmasked * ladder.unmasked <= full)
+    assert np.all((count <= covered) & (covered < count + ladder.masked[0]))

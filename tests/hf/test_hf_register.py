@@ -24,10 +24,10 @@ from tests.support.hf_models import (
     text,
     transformers,
 )
+from tests.support.inside import jax_compiles
 from tests.support.reference import BACKENDS, assert_as_accurate, dense_attention, inputs, positions
 from torch_bsattn import masks
 from torch_bsattn._hf.tokens import bucket
-from torch_bsattn._transports import dlpack
 
 Q, KV = positions(64)
 LAYOUT = torch.eye(16).bool() | (torch.rand(16, 16, generator=torch.Generator().manual_seed(0)) < 0.3)
@@ -298,9 +298,9 @@ def test_kernels_compile_once_for_each_bucket():
     model = build("llama")
 
     def compiles(run):
-        before = dlpack._compile.cache_info().misses
+        before = jax_compiles()
         run()
-        return dlpack._compile.cache_info().misses - before
+        return jax_compiles() - before
 
     def generate(length, count):
         return lambda: model.generate(text(length=length), max_new_tokens=count, do_sample=False)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
-from tests.support.hf_models import CONFIGS, V5, assert_same_logits, build, positions_of, text, transformers
+from tests.support.hf_models import CACHE, CONFIGS, V5, assert_same_logits, build, positions_of, text, transformers
 from torch_bsattn._hf import hybrids
+
+masking_utils = pytest.importorskip("transformers.masking_utils")
 
 DECODER = CONFIGS["llama"]
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
@@ -87,3 +89,29 @@ def test_gemma_3_with_an_image_on_the_xla_device():
             return model.eval().to(device)(**{name: x.to(device) for name, x in given.items()}).logits.cpu()
 
     torch.testing.assert_close(logits("bsattn", "xla"), logits("eager", "cpu"))
+
+
+def test_a_building_block_that_has_changed_its_meaning_is_refused(monkeypatch):
+    def sliding_window_overlay(sliding_window):
+        def inner_mask(b, h, q, kv):
+            return kv >= q - sliding_window
+
+        inner_mask.__module__, inner_mask.__qualname__ = masking_utils.__name__, "sliding_window_overlay.inner_mask"
+        return inner_mask
+
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", sliding_window_overlay)
+    with pytest.raises(RuntimeError, match=r"sliding_window_overlay masks other pairs.*upgrade"):
+        bsa.hf.register()
+
+
+def test_a_model_that_loses_its_positions_raises_rather_than_mixing_documents():
+    class Renaming(transformers.LlamaModel):
+        def forward(self, input_ids, position_ids):
+            places = position_ids
+            del position_ids
+            hidden, steps = self.embed_tokens(input_ids), {} if V5 else {"cache_position": places[0].sort().indices}
+            mask = masking_utils.create_causal_mask(self.config, hidden, None, **{CACHE: None}, **steps)
+            return self.layers[0].self_attn(hidden, self.rotary_emb(hidden, places), mask)
+
+    with pytest.raises(ValueError, match=r"Renaming takes position_ids.*would see each other"):
+        Renaming(build("llama").config)(text(1), positions_of([13, 27]))

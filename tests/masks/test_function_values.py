@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import torch_bsattn as bsa
 from benchmarks.contenders import tpu_ours
 from benchmarks.model.tpu_compile import compile_for
 from benchmarks.scale import lengths
@@ -102,7 +103,7 @@ MASK_MODS = {
 @pytest.mark.parametrize("name", MASK_MODS)
 def test_mask_functions(name, device):
     sizes = (1, 1, LENGTH, LENGTH)
-    mask = masks.from_mask_mod(MASK_MODS[name])._moved(lambda tensor: tensor.to(device))
+    mask = bsa.BlockSparseAttention(masks.from_mask_mod(MASK_MODS[name])).to(device).attn_mask
     assert torch.equal(mask.to_dense(*sizes).cpu(), dense(MASK_MODS[name], sizes))
 
 

@@ -10,8 +10,8 @@ import torch
 from benchmarks import masks as benchmark
 from benchmarks.contenders.tpu_ours import training_step
 from benchmarks.model.tpu_compile import compile_for
-from jax_kernels.plan.inspection import View
 from tests.support import mask_mods
+from tests.support.inside import expression, lowered
 from tests.support.mask_mod_forms import FORMS, SMALL, T
 from tests.support.mask_mods import (
     BATCH,
@@ -71,7 +71,7 @@ def test_each_float_operation_rounds_as_in_torch():
     )
     sizes = Sizes(1, 6, 40, 40)
     assert_same(mask_mod, sizes)
-    _, tables = masks.from_mask_mod(mask_mod)._lowered(sizes, torch.device("cpu"))
+    _, tables = lowered(masks.from_mask_mod(mask_mod), sizes)
     assert max(table.numel() for table in tables) == 40, "it left the kernels for a table of pairs"
 
 
@@ -109,7 +109,7 @@ def test_a_deep_function_may_be_used_twice():
 
     sizes = Sizes(1, 1, 8, 8)
     once, twice = masks.from_mask_mod(scrambled), masks.from_mask_mod(scrambled) | masks.from_mask_mod(scrambled)
-    exprs = [View(mask._lowered(sizes, torch.device("cpu"))[0], *sizes).read([])[0] for mask in (once, twice)]
+    exprs = [expression(mask, sizes)[0] for mask in (once, twice)]
     assert exprs[1].args[0] is exprs[1].args[1]
     assert len(list(exprs[1].walk())) == len(list(exprs[0].walk())) + 1
 
@@ -284,7 +284,7 @@ def test_a_row_shifted_outside_a_captured_tensor_is_empty_even_under_not():
 
 
 def test_pairs_are_packed_in_chunks_and_under_a_budget(monkeypatch):
-    monkeypatch.setitem(replay._CHUNK, "cpu", 1000)
+    monkeypatch.setitem(replay.CHUNK, "cpu", 1000)
     assert_same(FORMS["wide product"])
     with pytest.raises(ValueError, match=r"2\.00 GiB for a bit for each pair.*mask_mod.*limit of 1 GiB"):
         masks.from_mask_mod(mask_mods.hashed()).density(1, 1, 2**17, 2**17)
@@ -331,8 +331,7 @@ def test_every_mask_compiles_for_the_tpu(chip):
     """Packed pairs get a kernel of their own, or they would take the other masks out of theirs."""
 
     def is_packed(mask_mod):
-        lowered = masks.from_mask_mod(mask_mod)._lowered(Sizes(BATCH, 1, LENGTH, LENGTH), torch.device("cpu"))
-        expr, _ = View(lowered[0], BATCH, 1, LENGTH, LENGTH).read([x.numpy() for x in lowered[1]])
+        expr, _ = expression(masks.from_mask_mod(mask_mod), (BATCH, 1, LENGTH, LENGTH))
         return any(node.is_take and node.is_pairwise for node in expr.walk())
 
     named, randoms = list(map(for_kernels, mask_mods.ALL)), [random_mask_mod(seed) for seed in (1, 7)]

@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_bsattn as bsa
 from tests.support import mask_mods
+from tests.support.inside import lowered
 from tests.support.mask_mod_forms import FORMS, SMALL, T
 from tests.support.mask_mods import compilations, dense
 from tests.support.reference import dense_attention, inputs, positions
 from torch_bsattn import _transports, masks
-from torch_bsattn._mask.operands import Sizes
 
 
 def segments(ids, limit):
@@ -48,7 +48,7 @@ def test_lowering_leaves_no_tensor_to_the_garbage_collector():
     mask = masks.from_mask_mod(lambda b, h, q, kv: torch.tan(q - kv) * 2 > T.real[kv])
     gc.disable()
     try:
-        tables = [weakref.ref(table) for table in mask._lowered(Sizes(*SMALL), torch.device("cpu"))[1]]
+        tables = [weakref.ref(table) for table in lowered(mask, SMALL)[1]]
         assert [table() for table in tables] == [None, None]
     finally:
         gc.enable()

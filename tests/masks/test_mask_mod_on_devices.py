@@ -23,7 +23,7 @@ def test_nothing_is_copied_from_the_host_while_torch_tpu_compiles_our_operator()
         from jax_kernels.target import CHIPS, Target
         from tests.support.mask_mod_forms import FORMS, SMALL
         from torch_bsattn import _transports, masks
-        from torch_bsattn._mask.operands import Sizes
+        from tests.support.inside import lowered
 
         def on_chip(mask_mod):
             return masks.from_mask_mod(mask_mod).shift(1)._moved(lambda x: placeholder(x.shape, x.dtype, False))
@@ -34,7 +34,7 @@ def test_nothing_is_copied_from_the_host_while_torch_tpu_compiles_our_operator()
             torch.ones(3).to(query.device)
 
         for name, mask_mod in FORMS.items():
-            _, tables = on_chip(mask_mod)._lowered(Sizes(*SMALL), query.device)
+            _, tables = lowered(on_chip(mask_mod), SMALL, query.device)
             assert all(table.device == query.device for table in tables), name
         with _transports.override_target(Target("tpu", CHIPS["v6e"])):
             out = bsa.block_sparse_attention(query, query, query, on_chip(FORMS["own tables for torch"]))

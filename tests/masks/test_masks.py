@@ -14,23 +14,24 @@ import torch_bsattn as bsa
 from jax_kernels import attention
 from jax_kernels.plan import planner
 from jax_kernels.plan.inspection import View
+from jax_kernels.records import Inputs, flatten
 from jax_kernels.target import CHIPS, Target
+from tests.support.inside import expression, lowered
 from tests.support.reference import inputs, positions
 from torch_bsattn import masks
-from torch_bsattn._mask.operands import Sizes, prepare
 
 LENGTH = 1000
 
 
 def operands_of(mask, sizes):
-    return [jnp.asarray(x.numpy()) for x in prepare(mask._operands, Sizes(*sizes), torch.device("cpu"))]
+    return [jnp.asarray(x.numpy()) for x in lowered(mask, sizes)[1]]
 
 
 def planned(mask, sizes, platform):
     """(scheduled, full): bool [B, H, rows, tiles] at tiles of 128."""
 
     def schedule(*operands):
-        expr, scope = View(mask._source, *sizes).read(operands)
+        expr, scope = View(lowered(mask, sizes)[0], *sizes).read(operands)
         return planner.plan(expr, scope, Target(platform), 128, 128)[:4]
 
     tiles, *lists = map(np.asarray, jax.jit(schedule)(*operands_of(mask, sizes)))
@@ -156,13 +157,13 @@ def test_nothing_is_quadratic_in_tokens(name, backend):
     """At 96,000 tokens even a bit for each pair would take 1.1 GB."""
     length = 96_000
     mask = _long_masks(length)[name]
-    options, target = attention.Options(mask._source, backend=backend), Target("tpu", CHIPS["v5e"])
-    x = jax.ShapeDtypeStruct((1, 1, length, 16), jnp.bfloat16)
-    operands = operands_of(mask, (1, 1, length, length))
+    x, sizes = jax.ShapeDtypeStruct((1, 1, length, 16), jnp.bfloat16), (1, 1, length, length)
+    slots, arrays = flatten(Inputs(x, x, x, operands=operands_of(mask, sizes)))
+    options, target = attention.Options(slots, lowered(mask, sizes)[0], backend=backend), Target("tpu", CHIPS["v5e"])
     tracemalloc.start()
     try:
         target = target if backend == "pallas_tpu" else Target("cpu")
-        traced = jax.make_jaxpr(lambda *arrays: attention.forward(options, target, *arrays))(x, x, x, *operands)
+        traced = jax.make_jaxpr(lambda *arrays: attention.forward(options, target, *arrays))(*arrays)
         on_host = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -181,8 +182,15 @@ def test_a_tpu_lists_tiles_as_a_cpu_does():
     rng = np.random.default_rng(0)
     some = rng.random((40, 70)) < np.linspace(0, 1, 40)[:, None]
     full = some & (rng.random(some.shape) < rng.choice([0, 0.5, 1], (40, 1)))
-    expected = [
-        [*np.flatnonzero(f), *np.flatnonzero(s & ~f), *[0] * (~s).sum()] for s, f in zip(some, full, strict=True)
-    ]
-    for compact in (planner._compact_by_bits, planner._compact_by_scatter):
-        np.testing.assert_array_equal(jax.jit(compact)(full, some & ~full), expected)
+    pairs = torch.from_numpy(np.stack([some, full], -1).reshape(40, 140))
+    for platform in ("cpu", "tpu"):
+        found = planned(masks.from_blocks(pairs, (128, 64)), (1, 1, 40 * 128, 70 * 128), platform)
+        np.testing.assert_array_equal([kind[0, 0] for kind in found], [some, full])
+
+
+def test_a_plan_that_the_host_makes_in_several_bands_lists_each_rows_own_tiles():
+    tiles = 1500  # a side, so that there are over two million
+    expr, scope = expression(masks.sliding_window(left=127), (1, 1, 128 * tiles, 128 * tiles))
+    schedule = planner.plan(expr, scope, Target("cpu"), 128, 128)
+    rows, start = np.arange(1, tiles), schedule.start[0, 0, 0, 1:]
+    np.testing.assert_array_equal([schedule.tiles[start], schedule.tiles[start + 1]], [rows - 1, rows])

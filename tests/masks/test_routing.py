@@ -9,12 +9,12 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torch_bsattn as bsa
 from tests.support import mask_mods
+from tests.support.inside import lowered
 from tests.support.isolated import ROOT
 from tests.support.mask_mods import compilations
 from tests.support.reference import BACKENDS, check, dense_attention, inputs, positions
 from torch_bsattn import masks
 from torch_bsattn._mask.conversions import as_mask
-from torch_bsattn._mask.operands import Sizes
 
 
 def spread(layout, block, q_len, kv_len):
@@ -150,7 +150,7 @@ def test_padding_is_never_spread_over_the_queries():
     length = 2**20
     padding = (torch.arange(length) < 1000).view(1, 1, 1, length)
     for dense in (padding, padding.expand(1, 8, length, length)):
-        _, operands = as_mask(dense)._lowered(Sizes(1, 8, length, length), torch.device("cpu"))
+        _, operands = lowered(as_mask(dense), (1, 8, length, length))
         assert [operand.shape for operand in operands] == [padding.shape]
 
 

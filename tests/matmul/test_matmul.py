@@ -167,7 +167,7 @@ def test_tpu_kernels_in_the_strict_interpreter(smem_bytes, capsys):
     problem = Problem(width=200, rows=(2, 0, 2, 7, 2, -1, 1), cols=(3, 1, 0, 2, 3, 0, 4))
     blocks, right, left = inputs = problem.inputs()
     rows, cols = (torch.tensor(x, dtype=torch.int32) for x in (problem.rows, problem.cols))
-    static = matmul.Problem("pallas_tpu", problem.shape, problem.block)
+    static = matmul.Product("pallas_tpu", problem.shape, problem.block)
     with _transports.override_target(strict_target(chip, cores=2)):
         (product,) = _transports.call(matmul.multiply, static, (blocks, rows, cols, right))
         (sampled,) = _transports.call(matmul.sample, static, (left, right, rows, cols))
@@ -314,5 +314,5 @@ def test_bad_input(call, changes, error, message):
 
 
 def test_the_example_matches_the_fused_kernel(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/attention_from_matmuls.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/attention_from_matmuls.py"), run_name="__main__")
     assert "dV" in capsys.readouterr().out

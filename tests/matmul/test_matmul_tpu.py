@@ -12,7 +12,7 @@ from jax_kernels.target import CHIPS, Target
 
 
 def both(chip, dtype, shape, block, width, count, backend="pallas_tpu"):
-    static = matmul.Problem(backend, shape, block), Target("tpu", CHIPS[chip])
+    static = matmul.Product(backend, shape, block), Target("tpu", CHIPS[chip])
 
     def fn(blocks, right, left, rows, cols):
         return matmul.multiply(*static, blocks, rows, cols, right), matmul.sample(*static, left, right, rows, cols)

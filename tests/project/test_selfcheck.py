@@ -14,7 +14,7 @@ import torch
 from tests.support.isolated import ROOT, run_on_tpu_host
 from torch_bsattn import __main__ as command
 from torch_bsattn._selfcheck import machine, supervisor, trials, worker
-from torch_bsattn._selfcheck.report import Report, anonymous
+from torch_bsattn._selfcheck.report import Findings, anonymous
 
 CPU = machine.Machine("PyTorch", "cpu", None)
 HAS_ACCELERATOR = machine.libtpu.chips_on_bus()[0] or torch.cuda.is_available()
@@ -37,7 +37,7 @@ def test_on_a_cpu_all_holds_and_it_says_that_it_found_no_accelerator():
     assert all(0 < row["error"] <= row["limit"] for row in found["accuracy"])
     assert [row["mask"] for row in found["times"] if row["ours_ms"] and row["sdpa_ms"]] == list(trials.TIMED)
     assert len(re.findall(r"^\[ *\d+ s\] ", run.stderr, re.MULTILINE)) == 1 + len(trials.COMPARED) + len(trials.TIMED)
-    assert re.search(r"found no accelerator.*causal +float32.*SDPA.*All checks held", str(Report(**found)), re.DOTALL)
+    assert re.search(r"found no accelerator.*causal +float32.*SDPA.*All checks held", str(Findings(**found)), re.DOTALL)
 
 
 @pytest.mark.xla

@@ -117,7 +117,7 @@ class TestResults:
         check_sharded(SEQUENCE, inputs(1, 1, 192), mask, (q - kv <= 60) & (kv - q <= 5) & valid)
 
     def test_dropout_is_the_unsharded_pattern_and_differs_between_shards(self, monkeypatch):
-        monkeypatch.setattr(seeds, "draw_seed", lambda device: torch.tensor([5, 6]).int().to(device))
+        monkeypatch.setattr(seeds, "draw", lambda device: torch.tensor([5, 6]).int().to(device))
         query, key, value = (x.repeat(2, 1, 2, 1) for x in inputs(1, 1, 64))  # each shard has the same input
 
         def attend(device, **options):

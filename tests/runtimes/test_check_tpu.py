@@ -11,7 +11,7 @@ from jax_kernels.target import GIB
 from tests.support import xla_activity
 from tests.support.isolated import run_python
 from tests.support.toy_kernels import Model, Square
-from torch_bsattn._offline.check_tpu import _collectives, check_tpu
+from torch_bsattn._offline.check_tpu import check_tpu, collectives_in
 
 torch_xla = pytest.importorskip("torch_xla")
 xm = pytest.importorskip("torch_xla.core.xla_model")
@@ -241,7 +241,7 @@ def test_collectives_are_named_once_each_whatever_form_the_compiler_gives_them()
   %collective-permute-done = bf16[8] collective-permute-done(%collective-permute-start)
   %all-reduce = f32[] all-reduce(%loss), channel_id=1
 }"""
-    assert _collectives(hlo) == ["reduce-scatter", "all-gather", "collective-permute", "all-reduce"]
+    assert collectives_in(hlo) == ["reduce-scatter", "all-gather", "collective-permute", "all-reduce"]
 
 
 def test_spmd_on_64_chips():

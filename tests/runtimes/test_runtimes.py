@@ -9,15 +9,11 @@ import torch
 import torch_bsattn as bsa
 from benchmarks.model.tpu_compile import compile_for
 from jax_kernels.target import CHIPS, Target
-from tests.support.isolated import run_python
+from tests.support.isolated import reported_one_by_one, run_python
 from torch_bsattn import _transports, masks
 from torch_bsattn._attention import operators
 
-
-@pytest.mark.torchax
-def test_torchax():
-    arguments = ["--noconftest", "-q", "--tb=short", "tests/runtimes/torchax_cases.py"]
-    run_python(f"import pytest; raise SystemExit(pytest.main({arguments}))")
+test_torchax = pytest.mark.torchax(reported_one_by_one("tests/runtimes/torchax_cases.py", arguments=["--noconftest"]))
 
 
 @pytest.fixture
@@ -38,7 +34,7 @@ def lowered_by_torch_tpu(monkeypatch):
     monkeypatch.setattr(jax.export, "export", export)
     monkeypatch.setattr(_transports, "_transport", lambda device_type: transport)
     for name in ("forward", "backward"):  # our operators would answer for meta tensors themselves
-        monkeypatch.setattr(_ops, name, getattr(operators, name)._init_fn)
+        monkeypatch.setattr(operators, name, getattr(operators, name)._init_fn)
     return exports
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.isolated import run_python
+from tests.support.isolated import reported_one_by_one, run_python
 
 pytestmark = pytest.mark.xla
 
@@ -41,10 +41,13 @@ if __name__ == "__main__":
 """
 
 
-def test_spmd_on_four_devices():
-    arguments = ["-q", "--tb=short", "--show-capture=no", "-x", "tests/runtimes/spmd_cases.py"]
-    code = f"import pytest, torch_xla; torch_xla.runtime.use_spmd(); raise SystemExit(pytest.main({arguments}))"
-    run_python(code, CPU_NUM_DEVICES="4", XLA_FLAGS=QUICK_COMPILES, BSATTN_TEST_TPU=None)
+test_on_four_devices = reported_one_by_one(
+    "tests/runtimes/spmd_cases.py",
+    "import torch_xla; torch_xla.runtime.use_spmd()",
+    CPU_NUM_DEVICES="4",
+    XLA_FLAGS=QUICK_COMPILES,
+    BSATTN_TEST_TPU=None,
+)
 
 
 def test_launch_leaves_the_devices_to_its_replicas(tmp_path):

@@ -145,7 +145,7 @@ def test_make_test_starts_on_a_host_that_leaves_its_description_to_the_metadata_
 
 @pytest.mark.xla
 def test_make_test_tpu_takes_the_chips_at_full_precision_and_then_runs_the_spmd_cases(probe):
-    arguments = f"PYTEST_ARGS={probe} tests/project/test_structure.py", f"SPMD_ARGS={probe} -k test_a_bad_one_is_explained"
-    output = make("test-tpu", *arguments, CPU_NUM_DEVICES="4")
+    suite, spmd = f"PYTEST_ARGS={probe} tests/project/test_structure.py", f"SPMD_ARGS={probe} -k a_bad_one_is_explained"
+    output = make("test-tpu", suite, spmd, CPU_NUM_DEVICES="4")
     assert re.findall("set up: (.*)", output) == ["TPU highest alone", "TPU highest SPMD"]
     assert len(re.findall(r"\d+ passed", output)) == 2

@@ -243,9 +243,8 @@ def test_attention_shares_memory_with_jax_both_ways(kind, monkeypatch):
 
 def test_a_result_outlives_jaxs_hold_on_it():
     (result,) = _transports.call(scaled, 2, [torch.ones(1 << 16)])
-    dlpack._compile.cache_clear()
-    for _ in range(3):
-        _transports.call(scaled, 3, [torch.ones(1 << 16)])
+    for factor in range(3, 4 + dlpack.MOST_EXECUTABLES):  # until its program is let go
+        _transports.call(scaled, factor, [torch.ones(1 << 16)])
     assert (result == 2).all()
 
 
@@ -326,7 +325,7 @@ def test_a_chip_that_the_kernels_are_not_tuned_for_is_announced(monkeypatch, fou
 def test_cuda_without_the_plug_in_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(cuda.xla_client, "pjrt_plugin_loaded", lambda name: False)
     with pytest.raises(ImportError, match=rf"pip install 'jax\[cuda1\d\]=={re.escape(jax.__version__)}'"):
-        cuda._client.__wrapped__(0)
+        cuda.open_client(0)
 
 
 def test_the_cuda_client_opens_one_gpu_and_reserves_nothing(monkeypatch):
@@ -334,7 +333,7 @@ def test_the_cuda_client_opens_one_gpu_and_reserves_nothing(monkeypatch):
     monkeypatch.setattr(cuda.xla_client, "pjrt_plugin_loaded", lambda name: True)
     monkeypatch.setattr(cuda.xla_client, "pjrt_plugin_initialized", lambda name: True)
     monkeypatch.setattr(cuda.xla_client, "make_c_api_client", lambda name, options, _: options)
-    options = cuda._client.__wrapped__(3)
+    options = cuda.open_client(3)
     assert (options["preallocate"], options["visible_devices"]) == (False, [3])
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
-from tests.support.isolated import run_on_tpu_host, run_python
+from tests.support.isolated import reported_one_by_one, run_on_tpu_host
 from tests.support.reference import check, inputs, positions
 from torch_bsattn import masks
 
@@ -57,13 +57,12 @@ def test_the_remedy_for_a_sum_of_bools_gives_the_right_ids():
     assert masks.documents(starts.long().cumsum(-1)).density(1, 1, 300, 300) == 1 / 300
 
 
-@pytest.mark.parametrize("variable", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])
-def test_float32_that_is_stored_as_bfloat16(variable):
-    run_python("from tests.runtimes.xla_bfloat16_programs import check_all; check_all()", **{variable: "1"})
+test_under_use_bf16 = reported_one_by_one("tests/runtimes/bfloat16_cases.py", XLA_USE_BF16="1")
+test_under_downcast_bf16 = reported_one_by_one("tests/runtimes/bfloat16_cases.py", XLA_DOWNCAST_BF16="1")
 
 
 def test_a_trainer_with_bf16_trains(tmp_path):
-    run_on_tpu_host(f"from tests.runtimes.xla_bfloat16_programs import train; train({str(tmp_path)!r})")
+    run_on_tpu_host(f"from tests.runtimes.bfloat16_cases import train; train({str(tmp_path)!r})")
 
 
 def test_32_bit_longs_are_refused_only_where_torch_xla_would_fail(monkeypatch):

@@ -1,12 +1,18 @@
 """For tests of what a process does once: imports, starting a backend, SPMD."""
 
+import ast
+import functools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
+from xml.etree import ElementTree
 
-ROOT = Path(__file__).parent.parent
+import pytest
+
+ROOT = Path(__file__).parents[2]
 
 # For a process that takes no chip. Whatever it is not told here, libtpu or torch_xla asks a cloud metadata server.
 OFF_THE_CHIP = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
@@ -31,5 +37,33 @@ def run_python(code, *, cwd=ROOT, **variables):
 
 def run_on_tpu_host(code, chip="v5e", **variables):
     """The same, from a new shell on the mock of a host with four of these chips."""
-    path = os.pathsep.join([str(ROOT / "tests/tpu_host"), str(ROOT)])
+    path = os.pathsep.join([str(ROOT / "tests/support/tpu_host"), str(ROOT)])
     return run_python(code, **{**dict.fromkeys(_INHERITED), "PYTHONPATH": path, "MOCK_TPU": chip, **variables})
+
+
+def reported_one_by_one(path, prelude="", arguments=(), **variables):
+    """A test for each test function of a file that needs a process of its own. The file is run once for them all."""
+    functions = [node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.FunctionDef)]
+
+    @functools.cache
+    def results():
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["-q", "--tb=short", f"--junitxml={folder}/results.xml", *arguments, path]
+            try:
+                run_python(f"{prelude}\nimport pytest; pytest.main({command})", **variables)
+            except AssertionError as crash:
+                return crash
+            return list(ElementTree.parse(f"{folder}/results.xml").iter("testcase"))
+
+    @pytest.mark.xdist_group("-".join([Path(path).stem, *variables]))
+    @pytest.mark.parametrize("name", [function.name for function in functions if function.name.startswith("test_")])
+    def test(name):
+        assert isinstance(results(), list), f"the process died: {results()}"
+        cases = [case for case in results() if case.get("name").partition("[")[0] == name]
+        problems = [f"{case.get('name')}\n{part.text}" for case in cases for part in case if part.tag != "skipped"]
+        assert cases, "it did not run"
+        assert not problems, "\n".join(problems)
+        if all(len(case) for case in cases):
+            pytest.skip(cases[0][0].get("message"))
+
+    return test

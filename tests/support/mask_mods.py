@@ -6,11 +6,10 @@ import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import and_masks, create_mask, or_masks
 
-from jax_kernels.plan import inspection, planner
+from jax_kernels.plan import planner
 from jax_kernels.plan.classifier import Classifier
 from jax_kernels.target import Target
-from torch_bsattn._mask.operands import Sizes
-from torch_bsattn._transports import dlpack
+from tests.support.inside import expression, jax_compiles
 
 BATCH, HEADS, LENGTH = 2, 2, 128
 SIZES = (BATCH, HEADS, LENGTH, LENGTH)
@@ -34,8 +33,7 @@ def on_dense(score_mod):
 
 
 def plan_of(mask, sizes, tile=512):
-    source, operands = mask._lowered(sizes, torch.device("cpu"))
-    expr, scope = inspection.View(source, *sizes).read([jnp.asarray(x.numpy()) for x in operands])
+    expr, scope = expression(mask, sizes, jnp.asarray)
     return planner.plan(expr, scope, Target("cpu"), tile, tile)
 
 
@@ -44,8 +42,7 @@ def assert_tiles_are_safe(mask, expected, tile):
 
     Its tables are constants here, so that the host does most of it with no compile.
     """
-    source, operands = mask._lowered(Sizes(*expected.shape), torch.device("cpu"))
-    expr, scope = inspection.View(source, *expected.shape).read([x.numpy() for x in operands])
+    expr, scope = expression(mask, expected.shape)
     some, full = (torch.tensor(np.array(kind)) for kind in Classifier(expr, scope, tile, tile).classify())
     tiles = expected.unfold(2, tile, tile).unfold(3, tile, tile).flatten(4)
     assert (some >= tiles.any(4)).all()
@@ -61,7 +58,7 @@ def one_a_head(mask_mods):
 def compilations(device):
     """Runs what is pending, and counts what has been compiled, and on xla read back by the step, so far."""
     if device.type != "xla":
-        return dlpack._compile.cache_info().misses
+        return jax_compiles()
     import torch_xla
     from torch_xla.debug import metrics
 

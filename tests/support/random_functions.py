@@ -1,7 +1,8 @@
 """Random mask and score functions, held to torch through attention's output and gradients.
 
-`python -m tests.support.random_functions 300` tries them for that many seconds, and prints the counts. They are written as
-source, so that torch.compile can trace them and a failure can be read. `n`, `x` and `flag` are Python numbers.
+`python -m tests.support.random_functions 300` tries them for that many seconds, and prints the counts. They are
+written as source, so that torch.compile can trace them and a failure can be read.
+`n`, `x` and `flag` are Python numbers.
 """
 
 import collections
@@ -14,10 +15,11 @@ import torch
 import torch.nn.functional as F
 
 import torch_bsattn as bsa
+from tests.support.inside import lowered
 from tests.support.mask_mods import dense, on_dense
 from tests.support.reference import assert_as_accurate, dense_attention, inputs, with_gradients
-from torch_bsattn import _score_mod, masks
-from torch_bsattn._mask.flex import lowering
+from torch_bsattn import masks
+from torch_bsattn._mask.flex import lowering, record
 from torch_bsattn._mask.operands import Sizes, prepare
 
 SIZES = Sizes(2, 4, 24, 40)  # a function for each head
@@ -161,12 +163,12 @@ def is_refused(kind, source, numbers):
     function, cpu = builder(kind, [source])(*numbers), torch.device("cpu")
     try:
         if kind == "B":
-            masks.from_mask_mod(function)._lowered(SIZES, cpu)
-        else:
-            text, operands = _score_mod.lower(function, cpu, True)
+            lowered(masks.from_mask_mod(function), SIZES)
+        else:  # a call would compile each candidate
+            text, operands = record.score_mod(function, cpu, needs_gradient=True)
             lowering.lower([text], prepare(operands, SIZES, cpu), SIZES, cpu)
-    except ValueError as error:
-        if "which the kernels cannot do" not in str(error):
+    except (ValueError, TypeError) as error:
+        if not re.search("which the kernels cannot do|whose gradient it has stopped", str(error)):
             raise
         return True
     return False

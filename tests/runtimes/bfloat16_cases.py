@@ -3,29 +3,21 @@
 import os
 from unittest import mock
 
+import pytest
 import torch
-import torch_xla
 
 import torch_bsattn as bsa
 from jax_kernels.target import Target
 from tests.support import hf_models
 from tests.support.reference import assert_as_accurate, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import masks
-from torch_bsattn._transports import xla
+from torch_bsattn._transports import torch_xla as transport
 
 BF16 = torch.bfloat16
 
 
-def check_all():
-    torch_xla.device()
-    for dtype in (torch.float32, BF16):
-        check_attention(dtype)
-    check_matmul()
-    check_integer_division()
-    check_the_kernels_are_bfloat16s()
-
-
-def check_attention(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_attention(dtype):
     q, kv = positions(200)
     ids, slopes = torch.arange(200) // 70, torch.tensor([0.25, 0.125])
     tensors = [*inputs(1, 2, 200, kv_heads=1, dtype=BF16), torch.tensor([0.5, -1.0], dtype=BF16)]
@@ -49,7 +41,7 @@ def check_attention(dtype):
     assert (got[1] - exact[1]).abs().max() < 1e-5  # lse keeps its 32 bits
 
 
-def check_matmul():
+def test_matmul():
     blocks, dense, first = torch.randn(1, 8, 8).bfloat16(), torch.randn(8, 4).bfloat16(), torch.zeros(1).long()
     leaves = [x.float().to("xla").requires_grad_() for x in (blocks, dense)]
     out = bsa.block_sparse_matmul(leaves[0], first.to("xla"), first.to("xla"), leaves[1], num_rows=8)
@@ -58,7 +50,7 @@ def check_matmul():
     torch.testing.assert_close(leaves[0].grad.cpu(), dense.sum(1).float().expand(1, 8, 8), rtol=2**-7, atol=0)
 
 
-def check_integer_division():
+def test_integer_division():
     """torch_xla divides integers in floating point, which here has 8 bits."""
     times = torch.arange(96) * 1_234_567_891_234
     on_device = times.to("xla")
@@ -67,7 +59,7 @@ def check_integer_division():
     assert torch.equal(mask.to_dense(1, 1, 96, 96)[0, 0].cpu(), labels[:, None] == labels)
 
 
-def check_the_kernels_are_bfloat16s():
+def test_the_kernels_are_bfloat16s():
     """Those of float32 take six times as long."""
     x = torch.ones(1, 1, 128, 128).to("xla").requires_grad_()
     report = bsa.check_tpu(lambda: bsa.block_sparse_attention(x, x, x, is_causal=True).sum().backward())
@@ -90,7 +82,7 @@ def train(folder):
         assert model.device.type == "xla"
         return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:-1]])
 
-    with mock.patch.object(xla, "runtime_target", return_value=Target("cpu")):
+    with mock.patch.object(transport, "runtime_target", return_value=Target("cpu")):
         ours, eager = losses("bsattn"), losses("eager")
     assert os.environ["XLA_USE_BF16"] == "1"
     assert bsa._transports.labels.stored_dtype(torch.ones(2).to("xla")) == BF16
