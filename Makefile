@@ -30,7 +30,7 @@ TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(1)/bin/python -c 'import torch._dynamo, jax.ex
 touch $@
 endef
 
-.PHONY: demo test test-latest test-tpu lint setup setup-latest
+.PHONY: demo docs test test-latest test-tpu lint setup setup-latest
 
 demo: setup
 	$(VENV)/bin/python examples/train.py $(DEMO_ARGS)
@@ -46,6 +46,10 @@ test-latest: setup-latest
 test-tpu: setup
 	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS); suite=$$?; \
 	BSATTN_TEST_TPU=spmd $(VENV)/bin/python -m pytest tests/runtimes/spmd_cases.py $(SPMD_ARGS) && exit $$suite
+
+# Into site/. A broken link fails it.
+docs: setup
+	$(VENV)/bin/mkdocs build --strict
 
 lint: setup
 	$(VENV)/bin/ruff check

@@ -1,0 +1,29 @@
+site_name: torch-bsattn
+theme: readthedocs
+nav:
+  - index.md
+  - interface.md
+  - masks.md
+  - migrating.md
+  - transformers.md
+  - spmd.md
+  - check_tpu.md
+  - matmul.md
+  - selfcheck.md
+  - runtimes.md
+  - performance.md
+  - limits.md
+  - architecture.md
+  - reference.md
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 2
+            filters: ["!^_"]
