@@ -140,6 +140,9 @@ def test_a_captured_tensor_that_requires_a_gradient_is_an_error_unless_none_is_t
         (lambda s, b, h, q, kv: s + torch.ones(9)[kv], ValueError, "9 keys but the call has 64"),
         (lambda b, h, q, kv: q > kv, TypeError, r"takes \(b, h, q, kv\); pass a function of \(score, b"),
         (lambda s, b, h, q, kv: s + torch.randn(()), TypeError, "random numbers"),
+        (lambda s, b, h, q, kv: F.dropout(s, 0.5), TypeError, r"random numbers \(bernoulli\)"),
+        (lambda s, b, h, q, kv: s + kv.float().uniform_(), TypeError, "random numbers"),
+        (lambda s, b, h, q, kv: s.sub_(s.detach() / 2), TypeError, "in place a tensor whose gradient it has stopped"),
         (torch.ones(3), TypeError, "is a Tensor"),
     ],
 )

@@ -40,6 +40,12 @@ def in_place_operators(b, h, q, kv):
     return other_name > 0
 
 
+def write_to_a_view(b, h, q, kv):
+    both = torch.stack([q, kv])
+    both[0].add_(3)
+    return both[0] > both[1]
+
+
 T = type("Tensors", (), _tensors())
 FORMS = {
     "floor rules": lambda b, h, q, kv: ((q - kv) // -3 + (kv - q) % 7 + (q - kv) % -4 + (q - 20) // 3) % 2 == 0,
@@ -54,6 +60,9 @@ FORMS = {
     "logic": lambda b, h, q, kv: torch.logical_xor(q % 3, kv % 2) * (q > 2) + torch.logical_not(kv - q),
     "in place": lambda b, h, q, kv: (q - kv).abs_().mul_(2) < 7,
     "in-place operators": in_place_operators,
+    "a write to a view": write_to_a_view,
+    "rearranged": lambda b, h, q, kv: torch.stack(T.xy[q].unbind()).flip(0).roll(1)[0] > T.xy[kv].chunk(2)[1][0],
+    "a list of indices": lambda b, h, q, kv: (T.pairs[q][[0, 2]] > T.xy[kv]).all(),
     "Python's dtypes": lambda b, h, q, kv: q.new_ones((), dtype=bool) & ((q > kv).sign().to(int) + q.to(float) > 9),
     "devices": lambda b, h, q, kv: T.ids.cpu()[b, q.cpu()] + (9 if q.is_cuda else 0) > T.ids[b, kv],
     "norm": lambda b, h, q, kv: torch.norm((T.xy[q] - T.xy[kv]).float()) < 3,

@@ -28,6 +28,8 @@ class Graph:
             graph = make_fx(pure, decompositions)(blanks).graph
         calls: dict[str, fx.Node] = {}
         for node in graph.nodes:
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):  # as in dropout
+                script.refuse_draw(rules.name_of(node))
             if (first := calls.setdefault(f"{node.target} {node.args} {node.kwargs}", node)) is not node:
                 node.replace_all_uses_with(first)
         graph.eliminate_dead_code()

@@ -55,8 +55,9 @@ def _lowered(
     wanted: list[_Wanted] = []
 
     def function(kind: str, text: str, first: int, moves: Sequence[Move]) -> str:
-        record.check_result(kind, *script.form_of_result(text, forms[first:], default))
-        traced = graph.traced(text, forms[first:], default)
+        own = forms[first : first + len(script.ranks(text))]
+        record.check_result(kind, *script.form_of_result(text, own, default))
+        traced = graph.traced(text, own, default)
         try:
             translation = Translation(traced, kind == "mask_mod", _ends(sizes, moves))
         except Unsupported as cause:

@@ -48,7 +48,7 @@ class Recording:
         name = function.split(".")[-1]
         if name in READS_VALUES:
             self.refuse_value()
-        self.refuse_draw(name)
+        _check_draw(name)
         writes = _writes(name, kwargs)
         if writes and (name == "__setitem__" or "out" in kwargs or not isinstance(args[0], Symbol)):
             self.refuse_write(name)
@@ -91,13 +91,6 @@ class Recording:
             "`a < b < c`; `torch.where(c, x, y)` for `if`; `torch.minimum` and `torch.maximum` for `min` and `max`; "
             "index a tensor rather than a list; and leave out `.item()`."
         )
-
-    def refuse_draw(self, name: str) -> None:
-        if name in _DRAWS or name.removesuffix("_like") in _DRAWS:
-            raise TypeError(
-                f"the {self.kind} draws random numbers ({name}), but the forward and the backward must agree on "
-                "each pair; draw a tensor outside the function, and index it inside."
-            )
 
     def encode(self, value: Any) -> str:
         if isinstance(value, Symbol):
@@ -160,7 +153,7 @@ class _Indexing(TorchFunctionMode):
             return Symbol.__torch_function__(function, types, args, kwargs)
         recording, name = self._recording, _short_name(function)
         if not torch.compiler.is_compiling():
-            recording.refuse_draw(name)
+            _check_draw(name)
         if args and _writes(name, kwargs) and any([args[0] is x for x in recording.captured]):  # noqa: C419
             recording.refuse_write(name)
         recording.note_type_check(None)
@@ -178,7 +171,7 @@ class _Deferring(TorchFunctionMode):
         recording, kwargs = self._recording, kwargs or {}
         inputs = [x for x in _compat.tree_leaves([args, list(kwargs.values())]) if isinstance(x, (Tensor, Symbol))]
         if all(isinstance(x, Tensor) and recording.is_constant(x) for x in inputs):
-            recording.refuse_draw(function.__name__)
+            _check_draw(function.__name__)
             result = function(*args, **kwargs)
             recording.constants += [x for x in _compat.tree_leaves(result) if isinstance(x, Tensor)]
             return result
@@ -271,6 +264,11 @@ def _finish(recording: Recording, result: Any) -> tuple[str, tuple[Operand, ...]
     name = f"a tensor that the {recording.kind} captures"
     operands = [Operand(tensor, name, ("any",) * tensor.dim(), "captured") for tensor in recording.captured]
     return syntax.function(recording.kind, text), tuple(operands)
+
+
+def _check_draw(name: str) -> None:
+    if name in _DRAWS or name.removesuffix("_like") in _DRAWS:
+        script.refuse_draw(name)
 
 
 def _writes(name: str, kwargs: Any) -> bool:

@@ -15,7 +15,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -62,9 +62,20 @@ def name_of(function: Callable[..., Any]) -> str:
     raise TypeError(f"{name} cannot be called on a position or a score; use torch's tensor operations.")
 
 
+def refuse_draw(name: str) -> NoReturn:
+    raise TypeError(
+        f"a mask_mod or score_mod draws random numbers ({name}), but the forward and the backward must agree on "
+        "each pair; draw a tensor outside the function, and index it inside."
+    )
+
+
+def ranks(text: str) -> list[int]:
+    return json.loads(text)["ranks"]
+
+
 def blank_arguments(text: str, forms: Sequence[Form]) -> dict[str, Tensor]:
     """As meta tensors. Positions are int64, as in `create_mask`. A captured scalar may have travelled as [1]."""
-    pairs = zip(json.loads(text)["ranks"], forms, strict=False)
+    pairs = zip(ranks(text), forms, strict=True)
     every: dict[str, Form] = {"score": ((), torch.float32), **dict.fromkeys(POSITIONS, ((), torch.int64))}
     every |= {f"t{number}": (shape[:rank], dtype) for number, (rank, (shape, dtype)) in enumerate(pairs)}
     return {name: torch.empty(shape, dtype=dtype, device=_META) for name, (shape, dtype) in every.items()}
@@ -94,7 +105,7 @@ def run(text: str, arguments: dict[str, Tensor]) -> Any:
     for tensor, writes, which in kept:
         if _compat.writes_to(tensor) != writes:
             raise TypeError(
-                f"a mask_mod or score_mod changes a tensor in place {which}; make a new one instead, as in `x = x * 2`."
+                f"a mask_mod or score_mod changes in place a tensor {which}; make a new one instead, as in `x = x * 2`."
             )
     return _decode(script["result"], values)
 
@@ -109,7 +120,7 @@ def form_of_result(text: str, forms: tuple[Form, ...], default: torch.dtype) -> 
 def _check_write(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Meta tensors accept a write in place that real ones refuse."""
     twin = re.sub(r"(?<=[a-z\d])_$|(?<=^operator\.__)i", "", function)
-    if twin != function and function not in ("Tensor.copy_", "Tensor.fill_", "Tensor.zero_"):
+    if twin != function and (twin.startswith("operator.") or hasattr(Tensor, twin.split(".")[-1])):
         dtype = _call(twin, args, kwargs).dtype
         if not torch.can_cast(dtype, args[0].dtype):
             raise TypeError(

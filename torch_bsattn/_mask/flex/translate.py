@@ -144,11 +144,8 @@ class Translation:
         def operand(place: int, given: Any) -> Any:
             if isinstance(given, fx.Node):
                 values = self._elements(given)
-                return (
-                    values
-                    if (op, place) == ("where", 0)
-                    else self._cast(node, self._cast(node, values, dtype), working)
-                )
+                is_condition = (op, place) == ("where", 0)
+                return values if is_condition else self._cast(node, self._cast(node, values, dtype), working)
             # torch does not round a factor to 16 bits, though vmap does beside a scalar.
             rounded = working if op in ("mul", "div") and example(node).dim() else dtype
             return None if given is None else self._cast(node, np.array(arithmetic.constant(given, rounded)), working)
@@ -170,10 +167,9 @@ class Translation:
     def _reduce(self, node: fx.Node, op: str, source: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
         like, do = _compat.tree_leaves(example(node))[0], self._arithmetic(node)
         dtype, fold = _dtype(like), rules.REDUCTIONS[op]
-        if (dtype in FLOATS and fold in ("add", "mul") and do.is_exact and do.is_replayable) or not example(
-            source
-        ).numel():
-            raise Unsupported(op)  # its order decides the last bit
+        order_matters = dtype in FLOATS and fold in ("add", "mul") and do.is_exact and do.is_replayable
+        if order_matters or not example(source).numel():
+            raise Unsupported(op)
         values = self._cast(node, self._elements(source), BOOL if op in ("any", "all") else dtype)
         values = self._cast(node, values, FLOAT32) if dtype in HALVES else values
         axes = np.ravel(dim).tolist() if dim not in (None, []) and values.ndim else list(range(values.ndim))
