@@ -26,7 +26,7 @@ from jax_kernels.problem import Terms
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
 _WIDEST_SCALE = 2.0**32  # that a sink is divided by, with no risk of overflow
 
-Leaf = Callable[..., Array]  # a tile's positions and features, as `predicate.evaluate` asks for them
+Leaf = Callable[..., Array]  # a tile's positions and features, as `nodes.evaluate` asks for them
 
 
 def matmul(left: Array, right: Array, contract: tuple[int, int], batch: int = 0) -> Array:

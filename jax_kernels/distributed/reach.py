@@ -33,7 +33,7 @@ def choose(mask: Expr, scope: Scope, count: int) -> tuple[Own, Own]:
     key_blocks = list(_lookup_blocks(mask, scope, "kv"))
     unit = math.gcd(keys.span, math.lcm(_TILE, *filter(None, key_blocks)))
     halos = _halos(reached.any((0, 2)), keys, tile, unit)
-    # A kernel reads a layout by blocks only if the view keeps them whole or has no jump in it.
+    # A kernel reads a map of blocks only if the view keeps them whole or has no jump in it.
     halo = min((h for h in halos if not h.leading or _all_whole(h, key_blocks)), key=lambda h: h.length)
     if halo.length < scope.kv_len:
         return queries, halo

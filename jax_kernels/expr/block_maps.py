@@ -1,4 +1,4 @@
-"""Block layouts that are derived rather than given."""
+"""Maps of blocks that are derived rather than given."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from jax_kernels.arrays import Array
 
 def listed(indices: Array, kv_blocks: int) -> Array:
     """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
-    limits.check_table("a layout of blocks", math.prod(indices.shape[:-1]) * kv_blocks)
+    limits.check_table("a map of blocks", math.prod(indices.shape[:-1]) * kv_blocks)
 
     def compared(indices: Array) -> Array:
         return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
 
     def scattered(indices: Array) -> Array:
-        layout = jnp.zeros((*indices.shape[:-1], kv_blocks), bool)
+        blocks = jnp.zeros((*indices.shape[:-1], kv_blocks), bool)
         rows = jnp.indices(indices.shape, jnp.int32, sparse=True)[:-1]
-        return layout.at[(*rows, indices)].set(True, mode="drop", wrap_negative_indices=False)
+        return blocks.at[(*rows, indices)].set(True, mode="drop", wrap_negative_indices=False)
 
     # A TPU scatters one element at a time. A CPU would store the comparisons, cubic in a BlockMask's blocks.
     return lax.platform_dependent(indices, tpu=compared, default=scattered)
@@ -40,19 +40,19 @@ def bigbird(
     q_blocks: int, kv_blocks: int, window_blocks: int, global_blocks: int, random_blocks: int, seed: int
 ) -> np.ndarray:
     """bool [q_blocks, kv_blocks]. A row's random blocks are distinct, and outside its window and the globals."""
-    limits.check_table("BigBird's layout of blocks", q_blocks * kv_blocks)
+    limits.check_table("BigBird's map of blocks", q_blocks * kv_blocks)
     rows, columns = np.arange(q_blocks), np.arange(kv_blocks)
     first = rows[:, None] - window_blocks // 2
-    layout = (columns >= first) & (columns < first + window_blocks)
-    layout[:global_blocks] = True
-    layout[:, :global_blocks] = True
+    blocks = (columns >= first) & (columns < first + window_blocks)
+    blocks[:global_blocks] = True
+    blocks[:, :global_blocks] = True
 
-    missing = np.minimum(random_blocks, kv_blocks - layout.sum(1))
+    missing = np.minimum(random_blocks, kv_blocks - blocks.sum(1))
     state = _mix(_mix(np.array([seed % 2**64], np.uint64)) + rows.astype(np.uint64))
     while missing.any():
         state = _mix(state)
         drawn = (state % np.uint64(kv_blocks)).astype(np.int64)
-        accepted = (missing > 0) & ~layout[rows, drawn]
-        layout[rows[accepted], drawn[accepted]] = True
+        accepted = (missing > 0) & ~blocks[rows, drawn]
+        blocks[rows[accepted], drawn[accepted]] = True
         missing -= accepted
-    return layout
+    return blocks

@@ -1,4 +1,4 @@
-"""Pairwise table reads: block layouts and dense masks."""
+"""Pairwise table reads: maps of blocks and dense masks."""
 
 from __future__ import annotations
 

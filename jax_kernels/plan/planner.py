@@ -23,7 +23,7 @@ _FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
 
 
 def tile_side(mask: Expr, scope: Scope) -> int:
-    """For a backend that has a choice: smaller for a layout whose blocks would leave most of a whole tile masked."""
+    """For a backend that has a choice: smaller for a map whose blocks would leave most of a whole tile masked."""
     divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
     has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < TILE for divisor in divisors)
     return _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else TILE

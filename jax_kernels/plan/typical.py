@@ -19,7 +19,7 @@ _DOCUMENT_LENGTH = 2700  # the mean length of a token's document, when lengths a
 _DENSITY = 0.1
 _SAMPLED_TILES = 1 << 19
 _RUN = 4  # of rows in a sample: as many as a TPU may take abreast
-_SMALLEST_BLOCK = 32  # finer layouts, such as dense masks, are taken to be clustered rather than scattered
+_SMALLEST_BLOCK = 32  # finer maps, such as dense masks, are taken to be clustered rather than scattered
 
 
 def typical(mask: Expr, scope: Scope) -> tuple[Expr, Scope]:

@@ -23,10 +23,10 @@ def test_nothing_is_copied_from_the_host_while_torch_tpu_compiles_our_operator()
         from jax_kernels.target import CHIPS, Target
         from tests.support.mask_mod_forms import FORMS, SMALL
         from torch_bsattn import _transports, masks
-        from tests.support.inside import lowered
+        from tests.support.inside import lowered, moved
 
         def on_chip(mask_mod):
-            return masks.from_mask_mod(mask_mod).shift(1)._moved(lambda x: placeholder(x.shape, x.dtype, False))
+            return moved(masks.from_mask_mod(mask_mod).shift(1), lambda x: placeholder(x.shape, x.dtype, False))
 
         execution_mode.eager_mode = execution_mode.EagerMode._INTERNAL_COMPILE_FX_GRAPH
         query = placeholder((*SMALL[:3], 128), torch.bfloat16, False)

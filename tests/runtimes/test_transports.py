@@ -216,18 +216,14 @@ def test_cpu_tensors_stay_on_the_cpu_under_any_override():
 def test_attention_shares_memory_with_jax_both_ways(kind, monkeypatch):
     transport = {"cpu": dlpack, "cuda": cuda}[kind]
     read, written = set(), set()
-    compile_ = transport._compile
+    to_jax, to_torch = transport.to_jax, dlpack.to_torch
 
-    def spying_compile(*key):
-        def run(*arrays):
-            results = compile_(*key)(*arrays)
-            read.update(array.unsafe_buffer_pointer() for array in arrays)
-            written.update(array.unsafe_buffer_pointer() for array in results)
-            return results
+    def noted(pointers, array):
+        pointers.add(array.unsafe_buffer_pointer())
+        return array
 
-        return run
-
-    monkeypatch.setattr(transport, "_compile", spying_compile)
+    monkeypatch.setattr(transport, "to_jax", lambda *args: noted(read, to_jax(*args)))
+    monkeypatch.setattr(dlpack, "to_torch", lambda array, *args: to_torch(noted(written, array), *args))
     query, key, d_out = (torch.randn(1, 2, 128, 16, device=kind, requires_grad=True) for _ in range(3))
     value = torch.randn(1, 128, 2, 16, device=kind, requires_grad=True).transpose(1, 2)
     out = bsa.block_sparse_attention(query, key, value, masks.causal())

@@ -1,4 +1,4 @@
-"""The tests' two windows on the library's inside: a mask as the planner gets it, and how often JAX compiles."""
+"""The tests' one window on a mask's inside, as the planner gets it; and how often JAX compiles."""
 
 import jax
 import torch
@@ -19,6 +19,10 @@ def jax_compiles():
 def lowered(mask, sizes, device="cpu"):
     """(its source, its tables), as a call of these sizes hands them to the kernels."""
     return mask._lowered(Sizes(*sizes), torch.device(device))
+
+
+def moved(mask, move):
+    return mask._moved(move)
 
 
 def expression(mask, sizes, convert=lambda table: table):

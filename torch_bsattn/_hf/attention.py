@@ -204,7 +204,7 @@ def _sequence_starts(arguments: dict[str, Any], query: Tensor, key: Tensor, is_c
     if is_cross or key.shape[2] != length or differ:
         raise ValueError(
             "cu_seq_lens can only pack self-attention with no cached keys, and the same lengths for queries and "
-            "keys; describe other layouts by position_ids or an attention_mask."
+            "keys; describe other packings by position_ids or an attention_mask."
         )
     if readable and not (len(of_queries) and (batch - 1) * length < of_queries.max() <= batch * length):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Block-sparse matmuls on TPU. Prefetched coordinates route every fetch, so only named tiles are touched."""
+"""Block-sparse matmuls on TPU. Prefetched coordinates steer every fetch, so only named tiles are touched."""
 
 from __future__ import annotations
 
@@ -150,7 +150,7 @@ def multiply(
 
     def launch(steps: _Visits, *carried: jax.Array) -> Any:
         """Several launches share the output, and hand on the float32 total of the row that they split."""
-        layout = pltpu.PrefetchScalarGridSpec(
+        grid_spec = pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(steps),
             grid=(pl.cdiv(width, slab), steps.header[0]),
             in_specs=[
@@ -164,7 +164,7 @@ def multiply(
         return pl.pallas_call(
             _multiply_kernel,
             out_shape=[out_shape, total_shape] if carried else [out_shape],
-            grid_spec=layout,
+            grid_spec=grid_spec,
             input_output_aliases={len(steps) + 2: 0} if carried else {},
             compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(chip)),
             interpret=target.interpret("tpu"),

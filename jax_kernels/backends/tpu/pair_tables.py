@@ -1,6 +1,6 @@
 """A mask's pairwise tables in forms that a TPU kernel can read, since it cannot gather.
 
-A layout of blocks becomes a few words for each cell, in SMEM, with a bit for each block that the cell overlaps.
+A map of blocks becomes a few words for each cell, in SMEM, with a bit for each block that the cell overlaps.
 If that takes too many words, or a take is no plain lookup, the whole mask is packed at a bit for each pair.
 """
 
@@ -76,7 +76,7 @@ def build(mask: Expr, scope: Scope, q_tile: int) -> Tables:
 
 
 def _without_whole_tiles(mask: Expr, scope: Scope, q_tile: int) -> Expr:
-    """A required layout whose blocks are made of whole tiles holds in every tile that is scheduled."""
+    """A required map whose blocks are made of whole tiles holds in every tile that is scheduled."""
     if mask.op == "and":
         return apply("and", *(_without_whole_tiles(arg, scope, q_tile) for arg in mask.args))
     return TRUE if lookups.is_lookup(mask, scope) and _spans(mask, scope, q_tile) == (1, 1) else mask

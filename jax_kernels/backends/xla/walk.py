@@ -138,7 +138,7 @@ class Row:
         return lax.fori_loop(np.int32(0), lax.div(count + (size.slots - 1), np.int32(size.slots)), body, state)
 
     def leaf(self, cut: features.Cut, heads: Array, kv: Array, node: Expr, *indices: Array) -> Array:
-        """What `predicate.evaluate` asks for, broadcasting to [heads, q_tile, keys]."""
+        """What `nodes.evaluate` asks for, broadcasting to [heads, q_tile, keys]."""
         if node.is_take:
             return self.walk.scope.take(node, *indices)
         q = self.number * self.size.q_tile + _range(self.size.q_tile)
