@@ -26,6 +26,7 @@ from jax_kernels.expr.typed import (
 )
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_STEEP = ("sqrt", "pow", "div", "log", "log2", "log10", "log1p")  # their slope is infinite somewhere
 _APPROXIMATE = ("exp", "log", "log2", "log10", "log1p", "pow", "tanh")  # in float64
 
 
@@ -83,7 +84,11 @@ class Arithmetic:
             return integers.compute(op, *args)
         args = list(floats.balanced(*args)) if op == "mul" else args
         plain = of(BOOL if op in COMPARISONS else dtype, op, *(arg.expr for arg in args))
-        return self._exactly(op, args, plain) if self.is_exact else plain
+        result = self._exactly(op, args, plain) if self.is_exact else plain
+        causes = [arg.expr for arg in args if "score" in arg.reads]
+        if op in _STEEP and "score" in args[-1 if op == "div" else 0].reads:  # as in `s.relu().sqrt()`
+            return Typed(dtype, (Expr("flat_with", (result.expr, *causes)), *result.limbs[1:]))
+        return result
 
     def _exactly(self, op: str, args: list[Typed], plain: Typed) -> Typed:
         dtype = args[0].dtype

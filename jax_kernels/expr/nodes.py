@@ -195,6 +195,18 @@ def _slope_of_carrier(values: tuple[Array, Array], slopes: tuple[Array, Array]) 
     return values[0], jnp.broadcast_to(slopes[1], values[0].shape)
 
 
+@jax.custom_jvp
+def _flat_with(value: Array, *causes: Array) -> Array:
+    """`value`, whose slope is 0 where those of its causes all are. The chain rule might give 0 * inf there."""
+    return value
+
+
+@_flat_with.defjvp
+def _slope_unless_flat(values: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
+    is_flat = functools.reduce(jnp.logical_and, [slope == 0 for slope in slopes[1:]])
+    return values[0], jnp.where(is_flat, 0.0, slopes[0])
+
+
 def _named(name: str) -> Callable[..., Array]:
     return lambda xp, *args: getattr(xp, name)(*args)
 
@@ -237,6 +249,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
     "within": lambda xp, x, low, high: x,  # a promise, for `ranges`
     "with_slope": lambda xp, value, carrier: _with_slope(lax.stop_gradient(value), carrier),
+    "flat_with": lambda xp, *args: _flat_with(*args),
     "kept": precise.kept,
     "magnified": precise.magnified,
     "narrowed": lambda xp, *args: precise.narrowed(*args),

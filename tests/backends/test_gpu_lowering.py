@@ -105,7 +105,7 @@ def test_every_operation_of_a_mask_or_a_score_mod():
         whole = [op, whole, 3]
     for op in ("neg", "abs", "exp", "log", "log2", "log10", "log1p", "tanh", "sqrt", "floor", "kept", "magnified"):
         score = ["add", [op, score], "score"]
-    score = ["with_slope", ["narrowed", score, 2.0**-7, 2.0**-126, 3e38], "score"]
+    score = ["with_slope", ["narrowed", score, 2.0**-7, 2.0**-126, 3e38], ["flat_with", score, "score"]]
     rounded = "score"
     for number, (op, function) in enumerate(precise.FUNCTIONS.items()):
         reals = [real] * (function.__code__.co_argcount - 1)

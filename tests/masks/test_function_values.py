@@ -46,7 +46,7 @@ def test_the_edges_of_buckets(score_mod, backend):
 def test_what_rounds_precisely_compiles_for_the_tpu():
     def score_mod(s, *places):
         i, j = places[2:]
-        s = s + (TIMES[i] - TIMES[j] - 0.3)
+        s = s.relu().sqrt() + (TIMES[i] - TIMES[j] - 0.3)
         s = SCORE_MODS["a denormal product"](SCORE_MODS["a float past int32"](s.float(), *places), *places)
         return t5_buckets(by_41(s, *places), *places).bfloat16().float()
 
@@ -67,6 +67,8 @@ SCORE_MODS = {
     "abs of the least int32": lambda s, b, h, i, j: s + ((WORDS[i] + (j % 2).int()).abs() < 0),
     "infinity as an int": lambda s, b, h, i, j: s + ((ODD[i] + j).int() < 0),
     "a denormal product": lambda s, b, h, i, j: s + (TINY[i] * TINY[j] > 0),
+    "a truncated quotient": lambda s, b, h, i, j: s + torch.div((i - j).float(), 0.1, rounding_mode="trunc") % 3,
+    "a root where the score is flat": lambda s, b, h, i, j: (s.relu() ** 4).sqrt(),
     "a write through a cast": added_in_place,
 }
 

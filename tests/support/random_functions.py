@@ -72,9 +72,19 @@ FORMS = {
     ],
     "R": [
         *("(R + R)", "(R - x)", "(R * R)", "(R * x)", "(R / x)", "(x / R)", "(R / R)", "(R / 3)", "(R ** 2)", "(-R)"),
-        *("R.floor()", "R.ceil()", "R.trunc()", "R.sign()", "(R % x)", "(R // x)", "R.clamp(min=x)", "R.relu()"),
+        *(
+            "R.floor()",
+            "R.ceil()",
+            "R.trunc()",
+            "R.sign()",
+            "(R % x)",
+            "(R // x)",
+            "R.clamp(min=x)",
+            "R.relu()",
+        ),
         *("torch.where(B, R, R)", "torch.maximum(R, R)", "D.float()", "W.float()", "R.half().float()"),
         *("(R.bfloat16() * x).float()", "(R.bfloat16() + halves[i]).float()", "(I % 1000 * 0.1)"),
+        "R.div(x, rounding_mode='trunc')",
     ],
     "D": ["(D + D)", "(D * x)", "(D / 0.037)", "(D - 0.1)", "D.abs()", "D.floor()", "(D % x)", "torch.where(B, D, D)"],
     "T": [

@@ -44,6 +44,8 @@ def _floors_away_from_zero(do: Arithmetic, x: Typed, y: Typed) -> Typed:
 
 
 def _divide(do: Arithmetic, x: Typed, y: Typed, rounding_mode: str | None = None) -> Typed:
+    if rounding_mode == "trunc" and x.dtype in FLOATS:  # of the rounded quotient, where "floor" goes by the remainder
+        return _trunc(do, do("div", x, y))
     quotient = do("floordiv" if rounding_mode else "div", x, y)
     if rounding_mode != "trunc":
         return quotient
@@ -65,6 +67,8 @@ def _power(do: Arithmetic, x: Typed, exponent: Typed) -> Typed:
         return do.fold("mul", [x if number % 2 else do("abs", x)] * int(number))
     if as_in_torch and number in (-1, -2, -0.5):
         return do("div", 1, _power(do, x, constant(-number, x.dtype)))
+    if _has_slope(x) and number in (None, 0):  # x ** 0 has no slope, even at 0
+        return where(do("eq", exponent, 0), constant(1, x.dtype), do("pow", x, exponent))
     if x.dtype in FLOATS:
         return do("sqrt", x) if number == 0.5 else do("pow", x, exponent)
     if x.number == 2 and 0 <= ends(exponent)[0] <= ends(exponent)[1] < 31:
@@ -100,6 +104,10 @@ def _clamp(do: Arithmetic, x: Typed, low: Any = None, high: Any = None, *, by_te
 
 def _floor(do: Arithmetic, x: Typed) -> Typed:
     return do("floor", x) if x.dtype in FLOATS else x
+
+
+def _trunc(do: Arithmetic, x: Typed) -> Typed:
+    return _signed_like(do, x, _floor(do, do("abs", x)))
 
 
 def _sign(do: Arithmetic, x: Typed) -> Typed:
@@ -139,7 +147,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "clamp_max": lambda do, x, high, by_tensor: _clamp(do, x, None, high, by_tensor=by_tensor),
     "where": lambda do, *operands: where(*operands),
     "ceil": lambda do, x: do("neg", _floor(do, do("neg", x))),
-    "trunc": lambda do, x: _signed_like(do, x, _floor(do, do("abs", x))),
+    "trunc": _trunc,
     "reciprocal": lambda do, x: do("div", 1, x),
     "rsqrt": lambda do, x: do("div", 1, do("sqrt", x)),
     "exp2": lambda do, x: do("pow", 2, x),
