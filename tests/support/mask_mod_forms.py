@@ -42,7 +42,7 @@ def in_place_operators(b, h, q, kv):
 
 def write_to_a_view(b, h, q, kv):
     both = torch.stack([q, kv])
-    both[0].add_(3)
+    both.select(0, 0).add_(3)
     return both[0] > both[1]
 
 
@@ -60,6 +60,9 @@ FORMS = {
     "logic": lambda b, h, q, kv: torch.logical_xor(q % 3, kv % 2) * (q > 2) + torch.logical_not(kv - q),
     "in place": lambda b, h, q, kv: (q - kv).abs_().mul_(2) < 7,
     "in-place operators": in_place_operators,
+    "a write that torch replays": lambda b, h, q, kv: (
+        (q - kv + h).bitwise_xor_(kv).float().sin_().gt(0).logical_or_(h > 1)
+    ),
     "a write to a view": write_to_a_view,
     "rearranged": lambda b, h, q, kv: torch.stack(T.xy[q].unbind()).flip(0).roll(1)[0] > T.xy[kv].chunk(2)[1][0],
     "a list of indices": lambda b, h, q, kv: (T.pairs[q][[0, 2]] > T.xy[kv]).all(),

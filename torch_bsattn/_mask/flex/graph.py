@@ -24,6 +24,7 @@ class Graph:
         script.run(text, {**blanks, "score": blanks["score"].clone().requires_grad_()})  # for what it refuses
         pure = torch.func.functionalize(lambda arguments: script.run(text, arguments))
         decompositions: Any = _compat.get_decompositions(rules.DECOMPOSED)
+        decompositions[aten.copy.default] = lambda target, source, *_: source.to(target.dtype).expand(target.shape)
         with _lock:
             graph = make_fx(pure, decompositions)(blanks).graph
         calls: dict[str, fx.Node] = {}

@@ -159,5 +159,5 @@ SUMS = {"add", "sub", "rsub", "sum", "mean"}
 REDUCTIONS = {"any": "or", "all": "and", "sum": "add", "mean": "add", "prod": "mul"}
 REDUCTIONS |= {"min": "min", "amin": "min", "max": "max", "amax": "max"}
 # Beside the views, these only move elements about.
-REARRANGEMENTS = {"cat", "stack", "flip", "roll", "repeat", "unsafe_view", "select_scatter", "slice_scatter", "copy"}
+REARRANGEMENTS = {"cat", "stack", "flip", "roll", "repeat", "unsafe_view", "select_scatter", "slice_scatter"}
 FILLS = {"new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"}

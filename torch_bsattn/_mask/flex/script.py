@@ -92,7 +92,6 @@ def run(text: str, arguments: dict[str, Tensor]) -> Any:
         if function.startswith(NO_GRAD) or function.endswith((".detach", ".data")):
             kept += [(x, _compat.writes_to(x), "whose gradient it has stopped") for x in inputs if x.requires_grad]
         try:
-            _check_write(function.removeprefix(NO_GRAD), args, kwargs)
             result = _call(function.removeprefix(NO_GRAD), args, kwargs)
         except (RuntimeError, IndexError) as error:
             raise ValueError(
@@ -117,20 +116,21 @@ def form_of_result(text: str, forms: tuple[Form, ...], default: torch.dtype) -> 
     return (tuple(result.shape), result.dtype) if isinstance(result, Tensor) else ((len(result),), None)
 
 
-def _check_write(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Meta tensors accept a write in place that real ones refuse."""
-    twin = re.sub(r"(?<=[a-z\d])_$|(?<=^operator\.__)i", "", function)
-    if twin != function and (twin.startswith("operator.") or hasattr(Tensor, twin.split(".")[-1])):
-        dtype = _call(twin, args, kwargs).dtype
-        if not torch.can_cast(dtype, args[0].dtype):
-            raise TypeError(
-                f"a mask_mod or score_mod stores {dtype} in place in a tensor of {args[0].dtype}; "
-                "make a new one instead, as in `x = x / 2`."
-            )
+def _store(result: Tensor, target: Tensor) -> Tensor:
+    """Every write in place takes this one form. torch cannot functionalize all, and on meta tensors checks no dtype."""
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise TypeError(
+            f"a mask_mod or score_mod stores {result.dtype} in place in a tensor of {target.dtype}; "
+            "make a new one instead, as in `x = x / 2`."
+        )
+    return target.copy_(result)
 
 
 def _call(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     prefix, *path = function.split(".")
+    pure = re.sub(r"(?<=[a-z\d])_$|(?<=^operator\.__)i", "", function)
+    if pure != function and (prefix == "operator" or hasattr(Tensor, pure.split(".")[-1])):
+        return _store(_call(pure, args, kwargs), args[0])
     if prefix == "attribute":
         return getattr(args[0], path[0])
     if function == "Tensor.__getitem__":

@@ -81,7 +81,7 @@ class Translation:
             return self._index(node, op)
         if op == "detach" and "score" in self._graph.reads[node] and like.is_floating_point():
             return each(floats.with_slope, self._elements(first))
-        if op in ("detach", "clone", "alias", "slice", "to_copy") and _form(like) == _form(example(first)):
+        if op in ("detach", "clone", "alias", "slice", "expand", "to_copy") and _form(like) == _form(example(first)):
             return self._values[first]
         if op == "to_copy":
             result = self._cast(node, self._elements(first), _dtype(like))
