@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import os
 
+from tests.support import stacks
 from tests.support.isolated import OFF_THE_CHIP, SOME_HOST
 
 ON_TPU = os.environ.get("BSATTN_TEST_TPU") in ("1", "spmd")
@@ -69,6 +70,10 @@ if INSTALLED["cuda"]:
     DEVICES.append(pytest.param("cuda", marks=pytest.mark.cuda))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share-stacks", action="store_true", help="leave out the slow tests that the other stack runs")
+
+
 def pytest_configure(config):
     for name in INSTALLED:
         config.addinivalue_line("markers", f"{name}: skipped where {name} is not available")
@@ -90,8 +95,10 @@ def _is_pointless(item):
     return (given.get("device"), given.get("backend")) in (("xla", "pallas_gpu"), ("cuda", "pallas_tpu"))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not _is_pointless(item)]
+    if config.getoption("--share-stacks"):
+        items[:] = [item for item in items if not stacks.is_left_to_the_other(item.nodeid, INSTALLED["xla"])]
     for item in items:
         for name, installed in INSTALLED.items():
             if not installed and item.get_closest_marker(name):
