@@ -13,6 +13,8 @@ PYTHON_LATEST ?= $(or $(call python_from,12),$(error Python 3.12 or newer was no
 HAS_TPU_WHEELS = import platform, sys; \
 	sys.exit((sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14))
 
+NO_LIBTPU = WARNING: the package registry offers no libtpu, so no kernel is compiled or timed for a TPU in $(1).
+
 # uv unpacks the several gigabytes of torch in a fraction of pip's time, but does not read pip's settings.
 install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2) \
 	|| $(1)/bin/python -m pip install --no-compile $(2)
@@ -21,10 +23,13 @@ install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/py
 unexport PYTHONDONTWRITEBYTECODE
 
 # $(call set_up,folder,python,extras,more extras where there are TPU wheels,other requirements)
+# Some registries withhold libtpu altogether. The rest is then installed, and the tests that need it are skipped.
 define set_up
 test -x $(1)/bin/python || $(2) -m venv $(1)
 test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
 extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
+	rm -f $(1)/withheld.txt; $(1)/bin/python -m pip index versions libtpu >/dev/null 2>&1 \
+	|| { echo libtpu >$(1)/withheld.txt; export UV_EXCLUDE=$(1)/withheld.txt; echo "$(NO_LIBTPU)"; }; \
 	$(call install,$(1),--editable ".[$$extras]" $(5))
 TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
 touch $@
