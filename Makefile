@@ -24,12 +24,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # $(call set_up,folder,python,extras,more extras where there are TPU wheels,other requirements)
 # Some registries withhold libtpu altogether. The rest is then installed, and the tests that need it are skipped.
+# TorchTPU is left out with it, because without libtpu it aborts `import torch`.
 define set_up
 test -x $(1)/bin/python || $(2) -m venv $(1)
 test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
 extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
 	rm -f $(1)/withheld.txt; $(1)/bin/python -m pip index versions libtpu >/dev/null 2>&1 \
-	|| { echo libtpu >$(1)/withheld.txt; export UV_EXCLUDE=$(1)/withheld.txt; echo "$(NO_LIBTPU)"; }; \
+	|| { printf 'libtpu\ntorch-tpu\n' >$(1)/withheld.txt; export UV_EXCLUDE=$(1)/withheld.txt; echo "$(NO_LIBTPU)"; }; \
 	$(call install,$(1),--editable ".[$$extras]" $(5))
 TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
 touch $@

@@ -20,7 +20,8 @@ def programs():
 
 @pytest.mark.parametrize("program", list(programs()))
 def test_it_runs(program):
-    for package in re.findall(rf"^(?:import|from) ({'|'.join(OPTIONAL)})\b", program, re.MULTILINE):
+    imported = re.findall(rf"^(?:import|from) ({'|'.join(OPTIONAL)})\b", program, re.MULTILINE)
+    for package in imported + ["libtpu"] * ("check_tpu(" in program):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"{package} is not available")
     if "use_spmd" in program or "import torchax" in program:  # both change a process for good

@@ -112,6 +112,7 @@ except machine.Unfit as unfit:
 
 
 @pytest.mark.xla
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("chip", "variables", "words"),
     [

@@ -59,6 +59,7 @@ def test_integer_division():
     assert torch.equal(mask.to_dense(1, 1, 96, 96)[0, 0].cpu(), labels[:, None] == labels)
 
 
+@pytest.mark.libtpu
 def test_the_kernels_are_bfloat16s():
     """Those of float32 take six times as long."""
     x = torch.ones(1, 1, 128, 128).to("xla").requires_grad_()

@@ -79,6 +79,7 @@ def test_the_graph_hash_depends_on_neither_the_caller_nor_the_process():
     assert first in run_python("from tests.runtimes.test_splice import tpu_graph_hash; print(tpu_graph_hash())")
 
 
+@pytest.mark.libtpu
 def test_tpu_kernels_are_not_spliced_for_a_libtpu_that_cannot_read_them(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", {"libtpu": "0.0.17", "jax": "0.7.1"}.get)
     x = torch.ones(16, 256).to("xla")

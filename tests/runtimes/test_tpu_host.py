@@ -17,6 +17,7 @@ def run_program(name, chip, **variables):
 
 
 @pytest.mark.xla
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_on_torch_xla_the_examples_reach_the_chips_kernels_and_compile(chip):
     run_program("examples_on_torch_xla", chip)
@@ -64,6 +65,7 @@ def test_torch_xla_gets_the_flags_that_it_would_have_had_without_us(order):
 
 
 @pytest.mark.xla
+@pytest.mark.libtpu
 def test_flags_that_the_users_own_import_of_jax_spoilt_are_reported_with_a_remedy_that_works():
     settings, (warning,) = after_importing("jax", "torch_bsattn", "torch_xla")
     assert f"{BARRIER}=true" in settings["LIBTPU_INIT_ARGS"]

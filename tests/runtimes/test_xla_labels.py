@@ -61,6 +61,7 @@ test_under_use_bf16 = reported_one_by_one("tests/runtimes/bfloat16_cases.py", XL
 test_under_downcast_bf16 = reported_one_by_one("tests/runtimes/bfloat16_cases.py", XLA_DOWNCAST_BF16="1")
 
 
+@pytest.mark.libtpu
 def test_a_trainer_with_bf16_trains(tmp_path):
     run_on_tpu_host(f"from tests.runtimes.bfloat16_cases import train; train({str(tmp_path)!r})")
 
