@@ -65,7 +65,7 @@ FORMS = {
     ),
     "a write to a view": write_to_a_view,
     "rearranged": lambda b, h, q, kv: torch.stack(T.xy[q].unbind()).flip(0).roll(1)[0] > T.xy[kv].chunk(2)[1][0],
-    "a list of indices": lambda b, h, q, kv: (T.pairs[q][[0, 2]] > T.xy[kv]).all(),
+    "a list of indices": lambda b, h, q, kv: (T.pairs[q][..., [0, 2]] > T.xy[kv]).all(),
     "Python's dtypes": lambda b, h, q, kv: q.new_ones((), dtype=bool) & ((q > kv).sign().to(int) + q.to(float) > 9),
     "devices": lambda b, h, q, kv: T.ids.cpu()[b, q.cpu()] + (9 if q.is_cuda else 0) > T.ids[b, kv],
     "norm": lambda b, h, q, kv: torch.norm((T.xy[q] - T.xy[kv]).float()) < 3,
