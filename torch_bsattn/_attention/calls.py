@@ -5,19 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-import torch
 from torch import Tensor
 
-from jax_kernels import records
-from jax_kernels.records import Inputs, Results
-from torch_bsattn import _checks, _compat, _transports, masks
-from torch_bsattn._attention import operators, placements, seeds, validation
-from torch_bsattn._attention.autograd import Attention
-from torch_bsattn._mask import syntax
+from torch_bsattn import _checks
+from torch_bsattn._attention import dispatch, placements
 from torch_bsattn._mask.conversions import AnyMask, as_mask
-from torch_bsattn._mask.flex import record
-from torch_bsattn._mask.mask import Mask
-from torch_bsattn._mask.operands import Operand, Sizes, prepare
+from torch_bsattn._mask.conversions import intersect as intersect
 
 
 class _Keywords(TypedDict, total=False):
@@ -89,77 +82,21 @@ def block_sparse_attention(
     Returns:
         The output [B, H, Lq, Dv], or (output, lse).
     """
-    query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
-    sizes = validation.check_inputs(query, key, value, _checks.flag("enable_gqa", enable_gqa))
-    scale, softcap, dropout_p = validation.check_numbers(scale, softcap, dropout_p)
-    _checks.backend(backend)
     _checks.flag("return_lse", return_lse)
-    placement = placements.place(mesh, partition_spec, query, key)
-    if sinks is not None:
-        validation.check_sinks(sinks, query)
-        sinks = sinks.float()
-
-    mask = intersect(as_mask(attn_mask), masks.causal() if _checks.flag("is_causal", is_causal) else None)
-    mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, mask._operands)
-    mod_source = syntax.SCORE
-    of_mod: tuple[Operand, ...] = ()
-    if score_mod is not None:  # an exported program may be differentiated later
-        mod_source, of_mod = record.score_mod(
-            score_mod, query.device, _needs_gradient(query, key) or _compat.is_exporting()
-        )
-    operands = _snapshots(of_mask + of_mod, sizes, query.device)
-    seed = seeds.draw(query.device) if dropout_p else None
-    key, value = _distinct(query, key, value)
-    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, tuple(operands)))
-    static = operators.Static(
-        slots=slots,
-        mask=mask_source,
-        score_mod=syntax.numbered_from(len(of_mask), mod_source),
-        scale=scale,
-        softcap=softcap,
+    results = dispatch.attend(
+        query,
+        key,
+        value,
+        mask=as_mask(attn_mask),
         dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        softcap=softcap,
+        sinks=sinks,
+        score_mod=score_mod,
         backend=backend,
-        placement=placement,
-        bools=operators.mark_bools(operands),
+        mesh=mesh,
+        partition_spec=partition_spec,
     )
-    if torch.compiler.is_dynamo_compiling() and not _needs_gradient(*tensors):
-        # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
-        results = Results(*Attention.forward(tuple(static), *tensors))
-    else:
-        results = Results(*_transports.apply(Attention, query.device, tuple(static), *tensors))
     return (results.out, results.lse) if return_lse else results.out
-
-
-def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
-    if first is None:
-        return second
-    return first if second is None else first & second
-
-
-def _snapshots(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
-    """`scan_layers` traces on fake tensors, and fakes only parameters and buffers. A mask's become constants."""
-    mode = None if torch.compiler.is_compiling() else _compat.fake_mode()
-    if mode is None:
-        return prepare(operands, sizes, device)
-    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
-    try:
-        return prepare(operands, sizes, device)
-    finally:
-        mode.allow_non_fake_inputs = allowed
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def _autocast(name: str, tensor: Tensor) -> Tensor:
-    """Follows autocast as `scaled_dot_product_attention` does."""
-    kind = _checks.dense_tensor(name, tensor).device.type
-    if kind != "meta" and tensor.dtype in _checks.FLOATS and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
-
-
-def _distinct(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """torch.compile refuses to pass one tensor to an autograd Function twice."""
-    return key.view_as(key) if key is query else key, value.view_as(value) if value is query or value is key else value

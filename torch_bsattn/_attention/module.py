@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torch_bsattn import _checks, _compat
 from torch_bsattn._attention import placements, validation
-from torch_bsattn._attention.calls import block_sparse_attention, intersect
-from torch_bsattn._mask.conversions import AnyMask, as_mask
+from torch_bsattn._attention.calls import block_sparse_attention
+from torch_bsattn._mask.conversions import AnyMask, as_mask, intersect
 from torch_bsattn._mask.flex import record
 
 

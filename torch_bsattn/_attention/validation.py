@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 
+import torch
 from torch import Tensor
 
 from jax_kernels.limits import MAX_HEAD_WIDTH
@@ -78,6 +79,17 @@ def _check_groups(heads: int, kv_heads: int, enable_gqa: bool) -> None:
         )
     if not enable_gqa:
         raise ValueError(f"key has {kv_heads} heads but query has {heads}; pass enable_gqa=True to share them.")
+
+
+def check_bias(bias: Tensor, query: Tensor) -> None:
+    """The dtypes are those that `scaled_dot_product_attention` takes."""
+    if bias.dtype not in (torch.float32, query.dtype):
+        raise TypeError(
+            f"attn_mask has dtype {bias.dtype} but query has {query.dtype}; convert it to the query's dtype or to "
+            "float32, or pass a bool tensor."
+        )
+    if bias.dim() > 4:
+        raise ValueError(f"attn_mask has shape {list(bias.shape)}; pass one that broadcasts to [B, H, Lq, Lkv].")
 
 
 def check_sinks(sinks: Tensor, query: Tensor) -> None:

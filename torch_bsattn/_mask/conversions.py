@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch_bsattn import _checks, masks
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.mask import Mask
-from torch_bsattn._mask.operands import Operand, listed_blocks
+from torch_bsattn._mask.operands import Operand, listed_blocks, without_repeats
 
 AnyMask = Mask | BlockMask | Tensor
 
@@ -25,6 +25,21 @@ def as_mask(attn_mask: object) -> Mask | None:
         f"attn_mask is a {type(attn_mask).__name__}; pass a Mask from torch_bsattn.masks, a BlockMask, a bool "
         "tensor or None. `masks.from_mask_mod` makes a Mask of a function."
     )
+
+
+def intersect(first: Mask | None, second: Mask | None) -> Mask | None:
+    if first is None:
+        return second
+    return first if second is None else first & second
+
+
+def from_bias(bias: Tensor, number: int) -> tuple[Mask, str, Operand]:
+    """(the pairs that it does not put at -inf, the source of its term as operand `number`, that operand)."""
+    bias = bias if bias.dim() else bias.reshape(1)
+    finite = _from_dense(without_repeats(bias.detach()) != -torch.inf)
+    skipped = 4 - bias.dim()
+    term = syntax.take(number, *(syntax.B, syntax.H, syntax.Q, syntax.KV)[skipped:])
+    return finite, term, Operand(bias, "attn_mask", ("batch", "heads", "q?", "kv?")[skipped:], "as it is")
 
 
 def _from_dense(dense: Tensor) -> Mask:

@@ -74,18 +74,19 @@ def _as_block_numbers(indices: Tensor) -> Tensor:
     return as_int64(indices).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def _without_repeats(dense: Tensor) -> Tensor:
+def without_repeats(dense: Tensor) -> Tensor:
     """An axis that `expand` made goes back to size 1, so that padding spread over the queries costs no more."""
     for axis in range(dense.dim()):
         if dense.stride(axis) == 0 and dense.shape[axis] > 1:
             dense = dense.narrow(axis, 0, 1)
-    return _copied(dense)
+    return dense
 
 
-# Each makes a new tensor. Only a captured one may keep a dtype that no transport carries.
+# All but one make a new tensor. Only a captured one may keep a dtype that no transport carries.
 CONVERSIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "copy": _copied,
-    "dense": _without_repeats,
+    "dense": lambda dense: _copied(without_repeats(dense)),
+    "as it is": lambda bias: bias,  # too large to copy; autograd notices a change before the backward
     "one word": _as_one_word,
     "two words": _as_two_words,
     "offsets": _as_offsets,
@@ -105,12 +106,18 @@ def listed_blocks(
     return syntax.by_blocks(syntax.listed(0, block_size[1]), indices.dim(), block_size), operand
 
 
-def prepare(operands: tuple[Operand, ...], sizes: Sizes, device: torch.device) -> list[Tensor]:
-    """Snapshots of the values on `device`, so that a later change cannot reach the backward."""
+def prepare(
+    operands: tuple[Operand, ...], sizes: Sizes, device: torch.device, *, is_differentiable: bool = False
+) -> list[Tensor]:
+    """Snapshots of the values on `device`, so that a later change cannot reach the backward.
+
+    A score's operands are differentiable: autograd reaches them through their snapshots. A mask's are not.
+    """
     for operand in operands:
         _check(operand, sizes, device)
     return [
-        _moved(CONVERSIONS[operand.conversion](operand.tensor.detach()), operand.name, device) for operand in operands
+        _moved(CONVERSIONS[x.conversion](x.tensor if is_differentiable else x.tensor.detach()), x.name, device)
+        for x in operands
     ]
 
 

@@ -1,0 +1,121 @@
+"""The checked call on [batch, heads, length, width], which every public attention function ends in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jax_kernels import records
+from jax_kernels.records import Inputs, Results
+from torch_bsattn import _checks, _compat, _transports, masks
+from torch_bsattn._attention import operators, placements, seeds, validation
+from torch_bsattn._attention.autograd import Attention
+from torch_bsattn._mask import syntax
+from torch_bsattn._mask.conversions import from_bias, intersect
+from torch_bsattn._mask.flex import record
+from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Operand, Sizes, prepare, without_repeats
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Mask | None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    backend: str = "auto",
+    mesh: Any = None,
+    partition_spec: placements.PartitionSpec | None = None,
+) -> Results:
+    """The options are `block_sparse_attention`'s. `bias` is its float `attn_mask`. The results are contiguous."""
+    query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
+    sizes = validation.check_inputs(query, key, value, _checks.flag("enable_gqa", enable_gqa))
+    scale, softcap, dropout_p = validation.check_numbers(scale, softcap, dropout_p)
+    _checks.backend(backend)
+    placement = placements.place(mesh, partition_spec, query, key)
+    if sinks is not None:
+        validation.check_sinks(sinks, query)
+        sinks = sinks.float()
+
+    mask = intersect(mask, masks.causal() if _checks.flag("is_causal", is_causal) else None)
+    mod_source = syntax.SCORE
+    of_mod: tuple[Operand, ...] = ()
+    if score_mod is not None:  # an exported program may be differentiated later
+        mod_source, of_mod = record.score_mod(
+            score_mod, query.device, _needs_gradient(query, key) or _compat.is_exporting()
+        )
+    if bias is not None:
+        bias = _checks.dense_tensor("attn_mask", bias)
+        bias = _autocast("attn_mask", bias if _needs_gradient(bias) else without_repeats(bias))
+        validation.check_bias(bias, query)
+        finite, term, operand = from_bias(bias, len(of_mod))
+        mask, mod_source, of_mod = intersect(mask, finite), syntax.apply("add", mod_source, term), (*of_mod, operand)
+    mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, mask._operands)
+    operands = _snapshots(of_mask, of_mod, sizes, query.device)
+    seed = seeds.draw(query.device) if dropout_p else None
+    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, tuple(operands)))
+    tensors = _distinct(tensors)
+    static = operators.Static(
+        slots=slots,
+        mask=mask_source,
+        score_mod=syntax.numbered_from(len(of_mask), mod_source),
+        scale=scale,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        backend=backend,
+        placement=placement,
+        bools=operators.mark_bools(operands),
+    )
+    if torch.compiler.is_dynamo_compiling() and not _needs_gradient(*tensors):
+        # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
+        return Results(*Attention.forward(tuple(static), *tensors))
+    return Results(*_transports.apply(Attention, query.device, tuple(static), *tensors))
+
+
+def _snapshots(
+    of_mask: tuple[Operand, ...], of_mod: tuple[Operand, ...], sizes: Sizes, device: torch.device
+) -> list[Tensor]:
+    """`scan_layers` traces on fake tensors, and fakes only parameters and buffers. A mask's become constants."""
+
+    def both() -> list[Tensor]:
+        return prepare(of_mask, sizes, device) + prepare(of_mod, sizes, device, is_differentiable=True)
+
+    mode = None if torch.compiler.is_compiling() else _compat.fake_mode()
+    if mode is None:
+        return both()
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        return both()
+    finally:
+        mode.allow_non_fake_inputs = allowed
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _autocast(name: str, tensor: Tensor) -> Tensor:
+    """Follows autocast as `scaled_dot_product_attention` does."""
+    kind = _checks.dense_tensor(name, tensor).device.type
+    if kind != "meta" and tensor.dtype in _checks.FLOATS and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def _distinct(tensors: list[Tensor]) -> list[Tensor]:
+    """torch.compile refuses to pass one tensor to an autograd Function twice."""
+    return [
+        x.view_as(x) if any([x is earlier for earlier in tensors[:place]]) else x  # noqa: C419 - dynamo
+        for place, x in enumerate(tensors)
+    ]
