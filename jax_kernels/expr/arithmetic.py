@@ -49,6 +49,11 @@ def take(table: Hashable, indices: Sequence[Expr], dtype: np.dtype[Any]) -> Type
     return Typed(dtype, (element,))
 
 
+def learned(element: Typed) -> Typed:
+    """An element of a table that needs a gradient. That of a float64 is the gradient of its first limb."""
+    return Typed(element.dtype, (Expr("learned", (element.expr,)), *element.limbs[1:]))
+
+
 def where(condition: Typed, left: Typed, right: Typed) -> Typed:
     if left.number is not None and left.limbs == right.limbs:
         return left
@@ -85,8 +90,11 @@ class Arithmetic:
         args = list(floats.balanced(*args)) if op == "mul" else args
         plain = of(BOOL if op in COMPARISONS else dtype, op, *(arg.expr for arg in args))
         result = self._exactly(op, args, plain) if self.is_exact else plain
-        causes = [arg.expr for arg in args if "score" in arg.reads]
-        if op in _STEEP and "score" in args[-1 if op == "div" else 0].reads:  # as in `s.relu().sqrt()`
+        if dtype == FLOAT32 and op not in COMPARISONS and result.expr is not plain.expr:  # its slope is not the op's
+            result = floats.with_slope(result, plain.expr)
+        causes = [arg.expr for arg in args if arg.expr.has_slope]
+        # As in `s.relu().sqrt()`. What belongs to one token is differentiated in reverse, and needs no such care.
+        if op in _STEEP and args[-1 if op == "div" else 0].expr.has_slope and plain.expr.is_pairwise:
             return Typed(dtype, (Expr("flat_with", (result.expr, *causes)), *result.limbs[1:]))
         return result
 

@@ -32,7 +32,7 @@ def constant(value: float, dtype: np.dtype[Any]) -> Typed:
 
 def with_slope(value: Typed, carrier: Expr = _ZERO) -> Typed:
     """`value`, with the gradient of `carrier`; by default, with none."""
-    if "score" not in value.reads:
+    if not value.expr.has_slope:
         return value
     return Typed(value.dtype, (node("with_slope", value.expr, carrier), *value.limbs[1:]))
 
@@ -130,14 +130,23 @@ def balanced(left: Typed, right: Typed) -> tuple[Typed, Typed]:
     """Factors of the same product. A huge constant would bring a denormal back into sight, had it not become 0."""
     for x, factor in ((left, right), (right, left)):
         is_huge = x.dtype == FLOAT32 and abs(factor.number or 0) >= MAGNIFIED
-        if is_huge and x.expr.op in ("take", "mul", "kept") and _least(x.expr) < _TINY:
-            return Typed(FLOAT32, (_magnified(x.expr),)), constant(factor.number / MAGNIFIED, FLOAT32)
+        if is_huge and _plain(x.expr).op in ("take", "mul", "kept") and _least(x.expr) < _TINY:
+            large = Typed(FLOAT32, (_magnified(x.expr),))
+            if "learned" in x.reads:
+                large = of(FLOAT32, "with_slope", large.expr, node("mul", x.expr, MAGNIFIED))
+            return large, constant(factor.number / MAGNIFIED, FLOAT32)
     return left, right
+
+
+def _plain(x: Expr) -> Expr:
+    """Without the nodes round it that change only its slope, so that the forward and the backward choose alike."""
+    return _plain(x.args[0]) if x.op in ("learned", "with_slope", "flat_with") else x
 
 
 @functools.lru_cache(4096)
 def _least(x: Expr) -> float:
     """A size under which it is never, unless it is 0."""
+    x = _plain(x)
     if x.op == "float":
         return abs(x.value) or math.inf
     if x.op == "mul":
@@ -153,6 +162,8 @@ def _least(x: Expr) -> float:
 @functools.lru_cache(4096)
 def _magnified(x: Expr) -> Expr:
     """x * MAGNIFIED, with the factor brought in before anything can underflow."""
+    if "score" not in x.reads:
+        x = _plain(x)
     if x.op == "float":
         return constant(x.value * MAGNIFIED, FLOAT32).expr
     if x.op in ("mul", "div"):

@@ -21,7 +21,8 @@ from jax import lax
 from jax_kernels.arrays import Array
 from jax_kernels.expr import precise
 
-_READS = {name: (name,) for name in ("b", "h", "q", "kv", "score", "take")} | {"pair": ("q", "kv")}
+_READS = {name: (name,) for name in ("b", "h", "q", "kv", "score", "take", "learned")} | {"pair": ("q", "kv")}
+MARKS = ("within", "learned")  # identities, which only the front end reads
 
 
 _nodes: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
@@ -41,7 +42,7 @@ class Expr:
     op: str
     args: tuple[Expr, ...]
     value: Any
-    reads: frozenset[str]  # the arguments, and "take"
+    reads: frozenset[str]  # the arguments, "take" and "learned"
     depth: int
 
     def __new__(cls, op: str, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
@@ -51,7 +52,7 @@ class Expr:
                 node = _nodes[key] = super().__new__(cls)
                 node.op, node.args, node.value = op, args, value
                 node.reads = frozenset(_READS.get(op, ())).union(*(arg.reads for arg in args))
-                node.depth = (op != "within") + max((arg.depth for arg in args), default=0)
+                node.depth = (op not in MARKS) + max((arg.depth for arg in args), default=0)
         return node
 
     def __repr__(self) -> str:
@@ -66,6 +67,11 @@ class Expr:
     def is_pairwise(self) -> bool:
         """Whether it belongs to a (query, key) pair rather than to one token."""
         return "score" in self.reads or {"q", "kv"} <= self.reads
+
+    @property
+    def has_slope(self) -> bool:
+        """Whether a gradient may flow through it, to the score or to a table that is marked as learned."""
+        return "score" in self.reads or "learned" in self.reads
 
     @property
     def is_take(self) -> bool:
@@ -131,6 +137,19 @@ def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
             else:
                 args = tuple(map(visit, node.args))
                 done[node] = apply(node.op, *args) if node.op in OPERATIONS else Expr(node.op, args, node.value)
+        return done[node]
+
+    return visit(expr)
+
+
+def for_reverse_mode(expr: Expr) -> Expr:
+    """Without "flat_with", which cannot be transposed. It only makes the forward mode do what the reverse does."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node not in done:
+            args = tuple(map(visit, node.args))
+            done[node] = args[0] if node.op == "flat_with" else Expr(node.op, args, node.value)
         return done[node]
 
     return visit(expr)
@@ -248,6 +267,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
     "within": lambda xp, x, low, high: x,  # a promise, for `ranges`
+    "learned": lambda xp, x: x,  # a take whose table needs a gradient
     "with_slope": lambda xp, value, carrier: _with_slope(lax.stop_gradient(value), carrier),
     "flat_with": lambda xp, *args: _flat_with(*args),
     "kept": precise.kept,

@@ -186,7 +186,7 @@ def bound(xp: Any, op: str, *args: Interval | None) -> Interval | None:
     if op == "within":
         x, low, high = (args[0] or Interval(args[1].low, args[2].high), *args[1:])  # type: ignore[union-attr]
         return Interval(xp.maximum(x.low, low.low), xp.minimum(x.high, high.high))  # type: ignore[union-attr]
-    if op in ("limb0", "with_slope", "flat_with", "narrowed"):  # to within a rounding
+    if op in ("limb0", "learned", "with_slope", "flat_with", "narrowed"):  # to within a rounding
         return args[0]
     op, args = (op[len("float64_") :], args[::3]) if op.startswith("float64_") else (op.removeprefix("rounded_"), args)
     if any(arg is None for arg in args):

@@ -11,6 +11,12 @@ import numpy as np
 
 from jax_kernels.arrays import Array, namespace
 from jax_kernels.expr.nodes import B, Expr, H, constant, evaluate
+from jax_kernels.expr.typed import HALVES
+
+
+def _widened(elements: Array) -> Array:
+    """A table may hold 16-bit floats, and an expression cannot."""
+    return elements.astype(np.float32) if elements.dtype in HALVES else elements
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Scope:
         table = self.tables[node.value]
         xp = namespace(table, *indices)
         clamped = tuple(xp.clip(i, 0, size - 1) for i, size in zip(indices, table.shape, strict=True))
-        return xp.asarray(table)[clamped]
+        return _widened(xp.asarray(table)[clamped])
 
     def file(self, values: Array, side: str) -> Expr:
         """Makes a table of [B or 1, H or 1, that side's tokens], and gives the expression that reads it."""
@@ -84,4 +90,4 @@ class Scope:
         if any(index.op != "int" and size < sizes[index.op] for index, size in pairs):
             return None
         where = tuple(min(max(i.value, 0), n - 1) if i.op == "int" else slice(sizes[i.op]) for i, n in pairs)
-        return table[where].reshape([size if axis in axes else 1 for axis, size in sizes.items()])
+        return _widened(table[where]).reshape([size if axis in axes else 1 for axis, size in sizes.items()])

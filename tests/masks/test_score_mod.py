@@ -118,21 +118,10 @@ def test_a_compiled_function_follows_its_python_numbers():
         assert torch.equal(compiled(*tensors, *numbers), attend(*tensors, *numbers))
 
 
-def test_a_captured_tensor_that_requires_a_gradient_is_an_error_unless_none_is_taken():
-    tensors, slopes = inputs(1, HEADS, 16, width=8), torch.nn.Parameter(SLOPES.clone())
-    for captured in (lambda: slopes, lambda: slopes.exp()):
-        with pytest.raises(ValueError, match=r"shape \[2\] that requires a gradient.*detach"):
-            bsa.block_sparse_attention(*tensors, score_mod=lambda s, b, h, q, kv: s + captured()[h])  # noqa: B023
-    with torch.no_grad():
-        out = bsa.block_sparse_attention(*tensors, score_mod=lambda s, b, h, q, kv: s + slopes[h] * (kv - q))
-    assert torch.equal(out, bsa.block_sparse_attention(*tensors, score_mod=alibi))
-
-
 @pytest.mark.parametrize(
     ("score_mod", "error", "message"),
     [
-        (lambda s, b, h, q, kv: s + torch.ones(64, 64)[q, kv], ValueError, "both the query and the key"),
-        (lambda s, b, h, q, kv: s + torch.ones(128)[q - kv], ValueError, "both the query and the key"),
+        (lambda s, b, h, q, kv: s + torch.ones(128)[s.long()], ValueError, "an index that depends on the score"),
         (lambda s, b, h, q, kv: torch.lgamma(s) + 1, ValueError, "needs lgamma"),
         (lambda s, b, h, q, kv: s + TIME[b, q] * TIME[b, kv], ValueError, r"int64.*\.int\(\)"),
         (lambda s, b, h, q, kv: s if q > kv else -s, TypeError, "score_mod.*control flow"),

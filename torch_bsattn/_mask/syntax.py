@@ -93,7 +93,7 @@ def written(expr: Expr, number_of: Callable[[Hashable], int]) -> str:
 
     @functools.cache
     def write(node: Expr) -> Any:
-        if node.op == "within":
+        if node.op in nodes.MARKS:
             return write(node.args[0])
         if not node.args:
             return node.value if node.op in nodes.CONSTANTS else node.value or node.op

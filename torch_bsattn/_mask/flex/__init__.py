@@ -5,5 +5,6 @@ graph       traces a script into a `torch.fx` graph of ATen's operators
 translate   turns what it can of a graph into an expression, by `rules`, one of its `elements` at a time
 overruns    tells a captured tensor that is too short from one whose end is masked
 replay      works out the rest in torch, for each token or as bit-packed pairs
-lowering    does both inside the attention operator, where sizes are known and no compiler looks
+pullback    takes the gradients of those values back to the captured tensors
+lowering    does all this inside the attention operator, where sizes are known and no compiler looks
 """

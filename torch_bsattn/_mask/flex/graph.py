@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,7 @@ class Graph:
         pure = torch.func.functionalize(lambda arguments: script.run(text, arguments))
         decompositions: Any = _compat.get_decompositions(rules.DECOMPOSED)
         decompositions[aten.copy.default] = lambda target, source, *_: source.to(target.dtype).expand(target.shape)
-        with _lock:
-            graph = make_fx(pure, decompositions)(blanks).graph
+        graph = trace(pure, decompositions, blanks)
         calls: dict[str, fx.Node] = {}
         for node in graph.nodes:
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):  # as in dropout
@@ -51,6 +50,19 @@ class Graph:
             wanted.update(node.all_input_nodes if node in wanted else ())
         return [node for node in self.nodes if node in wanted]
 
+    def differentiated(self, learned: Collection[str]) -> set[fx.Node]:
+        """The nodes through which a gradient flows from the result to the arguments with these names."""
+        reached = {node for node, name in self.arguments.items() if name in learned}
+        for node in self.nodes[len(self.arguments) :]:
+            is_float = any(x.is_floating_point() for x in _compat.tree_leaves(example(node)) if isinstance(x, Tensor))
+            is_cut = rules.name_of(node) in ("detach", *rules.FILLS)
+            if is_float and not is_cut and not reached.isdisjoint(node.all_input_nodes):
+                reached.add(node)
+        flowing = reached & {self.result}
+        for node in reversed(self.nodes):
+            flowing.update(reached.intersection(node.all_input_nodes) if node in flowing else ())
+        return flowing
+
     def run(self, last: fx.Node, arguments: Mapping[str, Tensor], device: torch.device) -> Any:
         values: dict[fx.Node, Any] = {}
         for node in self.needed(last):
@@ -62,6 +74,11 @@ class Graph:
 
 
 traced = functools.lru_cache(256)(lambda text, forms, default_dtype: Graph(text, forms))
+
+
+def trace(function: Callable[..., Any], decompositions: Any, *blanks: Any) -> fx.Graph:
+    with _lock:
+        return make_fx(function, decompositions)(*blanks).graph  # type: ignore[no-any-return]
 
 
 def example(node: Any) -> Any:

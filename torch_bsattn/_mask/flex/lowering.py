@@ -6,17 +6,18 @@ It waits for the call because the lengths decide which integers fit in 32 bits, 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from jax_kernels.expr.typed import Unsupported
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 from torch_bsattn import _compat
 from torch_bsattn._mask import syntax
-from torch_bsattn._mask.flex import graph, overruns, record, script
+from torch_bsattn._mask.flex import graph, overruns, pullback, record, script
 from torch_bsattn._mask.flex.replay import Replay
 from torch_bsattn._mask.flex.translate import Table, Translation
 from torch_bsattn._mask.operands import Sizes
@@ -26,11 +27,29 @@ _CARRIED = (torch.bool, torch.int32, torch.float32)
 _ANY_LENGTH = 2**31 - 1
 
 
-class _Wanted(NamedTuple):
+class Lowered(NamedTuple):
+    sources: Sequence[str]
+    operands: list[Tensor]
+    learned: tuple[int, ...]  # the numbers, in `operands`, of the float tables whose gradients the kernels must give
+    pull_back: Callable[[Sequence[Tensor]], list[Tensor]]  # from those to the gradients that were asked for
+
+
+@dataclass(frozen=True, eq=False)
+class _Wanted:
     table: Table
     graph: graph.Graph
     first_operand: int
     moves: Sequence[Move]
+    learned: tuple[int, ...]  # the operands that its gradient goes to
+
+    def replay(self, operands: Sequence[Tensor], sizes: Sizes, device: torch.device) -> Replay:
+        return Replay(self.graph, operands, self.first_operand, self.moves, sizes, device)
+
+
+class _Plan(NamedTuple):
+    sources: Sequence[str]
+    tables: list[_Wanted]
+    captured: set[int]  # the operands that belong to a function
 
 
 def lower(
@@ -39,37 +58,92 @@ def lower(
     """The sources share the operands. Those keep their numbers, and the tables follow them."""
     if not any(map(syntax.has_functions, sources)):
         return sources, operands
+    return lower_with_gradients(sources, operands, (), sizes, device)[:2]
+
+
+def lower_with_gradients(
+    sources: Sequence[str], operands: list[Tensor], learned: Sequence[int], sizes: Sizes, device: torch.device
+) -> Lowered:
+    """As `lower`, with the same values, for a backward that gives gradients to the operands numbered `learned`.
+
+    An operand that a source names itself, outside any function, is its own table.
+    """
+    if not any(map(syntax.has_functions, sources)):
+        return Lowered(sources, operands, tuple(learned), list)
     forms = tuple((tuple(operand.shape), operand.dtype) for operand in operands)
-    sources, wanted = _lowered(tuple(sources), forms, sizes, torch.get_default_dtype())
+    plan = _planned(tuple(sources), forms, tuple(learned), sizes, torch.get_default_dtype())
     with _compat.vmap_on_and_autocast_off():  # autocast is off in the backward, which must get the forward's tables
-        tables = [Replay(x.graph, operands, x.first_operand, x.moves, sizes, device).table(x.table) for x in wanted]
+        tables = [x.replay(operands, sizes, device).table(x.table) for x in plan.tables]
     # No source names a captured tensor any more, and a transport would refuse an int64 one.
-    kept = [x if x.dtype in _CARRIED else torch.zeros(1, dtype=torch.int32, device=device) for x in operands]
-    return sources, [*kept, *tables]
+    kept = [
+        x if x.dtype in _CARRIED or number not in plan.captured else torch.zeros(1, dtype=torch.int32, device=device)
+        for number, x in enumerate(operands)
+    ]
+    own = [number for number in learned if number not in plan.captured]
+    filled = {number: x for number, x in enumerate(plan.tables, len(operands)) if x.learned}
+
+    def pull_back(gradients: Sequence[Tensor]) -> list[Tensor]:
+        parts = list(zip(own, gradients, strict=False))
+        with _compat.vmap_on_and_autocast_off():
+            for wanted, gradient in zip(filled.values(), gradients[len(own) :], strict=True):
+                parts += zip(wanted.learned, _pulled_back(wanted, gradient, operands, forms, sizes), strict=True)
+        return [_total([part for owner, part in parts if owner == number], operands[number]) for number in learned]
+
+    return Lowered(plan.sources, [*kept, *tables], (*own, *filled), pull_back)
+
+
+def _pulled_back(
+    wanted: _Wanted, gradient: Tensor, operands: Sequence[Tensor], forms: tuple[script.Form, ...], sizes: Sizes
+) -> list[Tensor]:
+    if graph.example(wanted.table.node).dtype == torch.float64:  # in limbs
+        gradient = gradient[0]
+    if wanted.table.node in wanted.graph.arguments:
+        return [gradient]
+    return pullback.run(_backward_calls(wanted, forms, sizes), gradient.float(), operands)
 
 
 @functools.lru_cache(256)
-def _lowered(
-    sources: tuple[str, ...], forms: tuple[script.Form, ...], sizes: Sizes, default: torch.dtype
-) -> tuple[list[str], list[_Wanted]]:
+def _backward_calls(wanted: _Wanted, forms: tuple[script.Form, ...], sizes: Sizes) -> fx.Graph:
+    def trace() -> fx.Graph:
+        blanks = [torch.empty(shape, dtype=dtype, device=script.META) for shape, dtype in forms]
+        return pullback.traced(wanted.replay(blanks, sizes, script.META), wanted.table, wanted.learned)
+
+    return script.apart(trace)
+
+
+def _total(parts: Sequence[Tensor], like: Tensor) -> Tensor:
+    if not parts:
+        return like.new_zeros(like.shape)
+    wide = torch.promote_types(like.dtype, torch.float32)
+    total = functools.reduce(lambda total, part: total.to(wide) + part, parts)
+    return total.to(like.dtype).reshape(like.shape).contiguous()
+
+
+@functools.lru_cache(256)
+def _planned(
+    sources: tuple[str, ...],
+    forms: tuple[script.Form, ...],
+    learned: tuple[int, ...],
+    sizes: Sizes,
+    default: torch.dtype,
+) -> _Plan:
     wanted: list[_Wanted] = []
+    captured: set[int] = set()
 
     def function(kind: str, text: str, first: int, moves: Sequence[Move]) -> str:
         own = forms[first : first + len(script.ranks(text))]
+        captured.update(range(first, first + len(own)))
         record.check_result(kind, *script.form_of_result(text, own, default))
         traced = graph.traced(text, own, default)
-        try:
-            translation = Translation(traced, kind == "mask_mod", _ends(sizes, moves))
-        except Unsupported as cause:
-            raise ValueError(
-                f"the {kind} needs {cause} for each pair of query and key, which the kernels cannot do. Apply it "
-                "to the query's and the key's side apart, as in `f(a[q_idx]) * g(b[kv_idx])`, or use arithmetic, "
-                "comparisons, where, clamp, exp, log, pow, sqrt and tanh; `.int()` or `.float()` narrows an int64."
-            ) from None
+        numbers = {f"t{number - first}": number for number in learned}
+        flowing = traced.differentiated(numbers)
+        translation = _translated(kind, traced, _ends(sizes, moves), flowing)
 
         @functools.cache
         def number_of(table: Any) -> int:
-            wanted.append(_Wanted(table, traced, first, moves))
+            names = [traced.arguments.get(node) for node in traced.needed(table.node) if node in flowing]
+            owners = tuple(numbers[name] for name in names if name) if table.node in flowing else ()
+            wanted.append(_Wanted(table, traced, first, moves, owners))
             return len(forms) + len(wanted) - 1
 
         source, moved = syntax.written(translation.result, number_of), {move.side for move in moves}
@@ -81,7 +155,19 @@ def _lowered(
                 overruns.check(kind, read, translation.result, sizes, "q" in moved)
         return source
 
-    return [script.apart(syntax.without_functions, source, function) for source in sources], wanted
+    return _Plan([script.apart(syntax.without_functions, source, function) for source in sources], wanted, captured)
+
+
+def _translated(kind: str, traced: graph.Graph, ends: dict[str, tuple[int, int]], flowing: set[fx.Node]) -> Translation:
+    try:
+        frozen = Translation(traced, kind == "mask_mod", ends)
+    except Unsupported as cause:
+        raise ValueError(
+            f"the {kind} needs {cause} for each pair of query and key, which the kernels cannot do. Apply it "
+            "to the query's and the key's side apart, as in `f(a[q_idx]) * g(b[kv_idx])`, or use arithmetic, "
+            "comparisons, where, clamp, exp, log, pow, sqrt and tanh; `.int()` or `.float()` narrows an int64."
+        ) from None
+    return Translation(traced, False, ends, flowing, frozen.too_deep) if flowing else frozen
 
 
 def _ends(sizes: Sizes, moves: Sequence[Move]) -> dict[str, tuple[int, int]]:

@@ -40,7 +40,8 @@ class Recording:
         self.steps: list[str] = []
         self.captured: list[Tensor] = []
         self.constants: list[Tensor] = []  # made by the function itself, from no captured tensor
-        self.applies_function = False  # a custom autograd one, to the score
+        self.applies_function = False  # a custom autograd one, to a value that carries a gradient
+        self._has_gradients = torch.is_grad_enabled()
         self._carry_gradient = {"score"} if needs_gradient and torch.is_grad_enabled() else set()
         self._nodes_at_check: int | None = None
 
@@ -56,7 +57,7 @@ class Recording:
             return self.add("torch.as_tensor", args, kwargs).detach().clone()
         given = self.encode(list(args)), ", ".join([f'"{key}": {self.encode(x)}' for key, x in kwargs.items()])
         result = Symbol(self, f"v{len(self.steps)}")
-        if any([x._name in self._carry_gradient for x in symbols_in([args, list(kwargs.values())])]):  # noqa: C419
+        if self._carries_gradient([args, list(kwargs.values())]):
             function = function if torch.is_grad_enabled() else script.NO_GRAD + function
             # A write may reach any earlier value, through a view.
             earlier = [*script.POSITIONS, *[f"v{number}" for number in range(len(self.steps))]] if writes else []
@@ -64,6 +65,15 @@ class Recording:
         self.steps.append(f'["{function}", {given[0]}, ' + "{" + given[1] + "}]")
         self.note_type_check(None)
         return args[0] if writes else result
+
+    def _carries_gradient(self, value: Any) -> bool:
+        if isinstance(value, (list, tuple)):
+            return any([self._carries_gradient(item) for item in value])  # noqa: C419 - dynamo
+        if isinstance(value, Symbol):
+            return value._name in self._carry_gradient
+        if self.kind != "score_mod" or not self._has_gradients or not isinstance(value, Tensor):
+            return False
+        return value.requires_grad
 
     def note_type_check(self, symbol: Symbol | None) -> None:
         """A Function checks its arguments' types, and then makes an autograd node. None is any other call."""
@@ -203,16 +213,10 @@ def score_mod(fn: Callable[..., Any], device: torch.device, needs_gradient: bool
     source, operands = _compat.with_side_effects(_record, fn, recording, ("score", *script.POSITIONS))
     if recording.applies_function:
         raise TypeError(
-            "the score_mod applies a torch.autograd.Function to the score, and the kernels cannot run its backward; "
-            "write it with torch's operations, as in `s + (s.clamp(-1, 1) - s).detach()` for a gradient that "
-            "passes straight through."
+            "the score_mod applies a torch.autograd.Function to the score or to a learned value, and the kernels "
+            "cannot run its backward; write it with torch's operations, as in `s + (s.clamp(-1, 1) - s).detach()` for "
+            "a gradient that passes straight through, or apply it to a captured tensor before the call."
         )
-    for operand in operands:
-        if operand.tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"score_mod captures a tensor of shape {list(operand.tensor.shape)} that requires a gradient, "
-                "and would give it none; detach it, or fold the learned term into the query and key."
-            )
     return source, operands
 
 

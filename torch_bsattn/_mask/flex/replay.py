@@ -45,13 +45,17 @@ class Replay(NamedTuple):
         """In a dtype that a transport carries."""
         if table.kind == "bits":
             return self._bits(table.node)
-        values = self._at(table.node, 0, self.sizes.q_len) if table.kind == "tokens" else self._run(table.node)
-        values, dtype = values if values.dim() else values.reshape(1), example(table.node).dtype
+        values, dtype = self.values(table), example(table.node).dtype
         if dtype == torch.int64:  # on the xla device, `>>` rounds towards zero
             return torch.stack([limb.int() for limb in integers.split(values.long(), torch.bitwise_right_shift)])
         if dtype == torch.float64:
             return _float32_limbs(values)
         return values if dtype == torch.bool else values.to(torch.float32 if dtype.is_floating_point else torch.int32)
+
+    def values(self, table: Table) -> Tensor:
+        """In the node's own dtype."""
+        values = self._at(table.node, 0, self.sizes.q_len) if table.kind == "tokens" else self._run(table.node)
+        return values if values.dim() else values.reshape(1)
 
     def _run(self, node: fx.Node, *positions: Tensor) -> Tensor:
         captured = {f"t{number}": x for number, x in enumerate(self.operands[self.first :])}

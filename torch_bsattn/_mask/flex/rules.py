@@ -77,7 +77,7 @@ def _power(do: Arithmetic, x: Typed, exponent: Typed) -> Typed:
 
 
 def _has_slope(x: Typed) -> bool:
-    return x.dtype in FLOATS and "score" in x.reads
+    return x.dtype in FLOATS and x.expr.has_slope
 
 
 def _abs(do: Arithmetic, x: Typed) -> Typed:

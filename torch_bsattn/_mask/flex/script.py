@@ -28,7 +28,7 @@ NO_GRAD = "no_grad."
 Form = tuple[tuple[int, ...], torch.dtype]  # of a tensor
 Result = TypeVar("Result")
 
-_META = torch.device("meta")
+META = torch.device("meta")
 _NAMESPACES = {
     "Tensor": torch.Tensor,
     "torch": torch,
@@ -78,7 +78,7 @@ def blank_arguments(text: str, forms: Sequence[Form]) -> dict[str, Tensor]:
     pairs = zip(ranks(text), forms, strict=True)
     every: dict[str, Form] = {"score": ((), torch.float32), **dict.fromkeys(POSITIONS, ((), torch.int64))}
     every |= {f"t{number}": (shape[:rank], dtype) for number, (rank, (shape, dtype)) in enumerate(pairs)}
-    return {name: torch.empty(shape, dtype=dtype, device=_META) for name, (shape, dtype) in every.items()}
+    return {name: torch.empty(shape, dtype=dtype, device=META) for name, (shape, dtype) in every.items()}
 
 
 def run(text: str, arguments: dict[str, Tensor]) -> Any:
@@ -150,7 +150,7 @@ def _constant(data: Any, dtype: torch.dtype | None) -> Tensor:
     with _compat.real_tensors():
         on_host = torch.tensor(data, dtype=dtype)
         numbers = on_host.flatten().tolist()
-    parts = [torch.full((1,), number, dtype=on_host.dtype, device=_META) for number in numbers or [0]]
+    parts = [torch.full((1,), number, dtype=on_host.dtype, device=META) for number in numbers or [0]]
     return torch.cat(parts)[: len(numbers)].reshape(on_host.shape)
 
 
@@ -189,7 +189,7 @@ def _decode(value: Any, values: dict[str, Any]) -> Any:
         case {"torch": name}:
             return getattr(torch, name)
         case {"device": _}:
-            return _META
+            return META
         case {"ellipsis": _}:
             return ...
     return value

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,10 +43,22 @@ class Table(NamedTuple):
 
 
 class Translation:
-    """`result` is the expression. `ends` has the least and the greatest value of each position."""
+    """`result` is the expression. `ends` has the least and the greatest value of each position.
 
-    def __init__(self, source: Graph, is_mask: bool, ends: Mapping[str, tuple[int, int]]) -> None:
-        self._graph, self._is_mask = source, is_mask
+    A gradient flows through the nodes `learned` to captured tensors. That adds nodes for slopes, which must change no
+    value, so the calls that are `too_deep` are then given, from a translation without it.
+    """
+
+    def __init__(
+        self,
+        source: Graph,
+        is_mask: bool,
+        ends: Mapping[str, tuple[int, int]],
+        learned: Collection[fx.Node] = (),
+        too_deep: Collection[fx.Node] = (),
+    ) -> None:
+        self._graph, self._is_mask, self._learned = source, is_mask, learned
+        self.too_deep = set(too_deep)
         self._at_edges, self._in_sums = _where_bits_matter(source)
         self.reads: list[Read] = []
         self.limits: list[tuple[str, int | None]] = []  # what each position is compared with; None for a tensor
@@ -79,7 +91,9 @@ class Translation:
             return _usable(_usable(self._values[first])[node.args[1]])
         if op in ("index", "select"):
             return self._index(node, op)
-        if op == "detach" and "score" in self._graph.reads[node] and like.is_floating_point():
+        if op == "detach" and like.is_floating_point() and isinstance(found := self._values[first], Indexed):
+            return Indexed(lambda at: floats.with_slope(found.element(at)), found.shape)
+        if op == "detach" and like.is_floating_point():
             return each(floats.with_slope, self._elements(first))
         if op in ("detach", "clone", "alias", "slice", "expand", "to_copy") and _form(like) == _form(example(first)):
             return self._values[first]
@@ -93,7 +107,9 @@ class Translation:
             return self._rearrange(node)
         else:
             raise Unsupported(op)
-        if any(limb.depth > _MAX_DEPTH for value in result.flat for limb in value.limbs):
+        if not self._learned and any(limb.depth > _MAX_DEPTH for value in result.flat for limb in value.limbs):
+            self.too_deep.add(node)
+        if node in self.too_deep:
             raise Unsupported(f"a chain of over {_MAX_DEPTH} operations")
         return result
 
@@ -125,7 +141,8 @@ class Translation:
     def _take(self, table: Table, indices: Sequence[Expr]) -> Typed:
         if (dtype := _dtype(example(table.node))) == FLOAT64 and self._is_mask:
             raise Unsupported(f"{dtype}")
-        return arithmetic.take(table, indices, dtype)
+        element = arithmetic.take(table, indices, dtype)
+        return arithmetic.learned(element) if table.node in self._learned else element
 
     def _cast(self, node: fx.Node, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         return each(lambda value: self._arithmetic(node).cast(value, dtype), values)
@@ -211,9 +228,9 @@ class Translation:
         count, axes = min((math.prod(like.shape[axis] for axis in axes), axes) for axes in (q, kv))
         if 0 < count <= _MOST_CHOICES:
             return axes
-        if self._is_mask:
-            return []
-        raise Unsupported(f"an index of both the query and the key into over {_MOST_CHOICES} elements")
+        if any("score" in index.reads for index in indices):
+            raise Unsupported(f"an index that depends on the score, into over {_MOST_CHOICES} elements,")
+        return []
 
     def _index(self, node: fx.Node, op: str) -> Any:
         args: Any = node.args
