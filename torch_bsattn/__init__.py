@@ -5,6 +5,7 @@ from torch_bsattn._transports import jax_import as _jax_import  # noqa: F401 - b
 # isort: split
 from torch_bsattn import _released, hf, masks  # noqa: F401 - it opens what earlier releases stored
 from torch_bsattn._attention.calls import block_sparse_attention
+from torch_bsattn._attention.flex import flex_attention
 from torch_bsattn._attention.module import BlockSparseAttention
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
@@ -18,6 +19,7 @@ __all__ = [
     "block_sparse_attention",
     "block_sparse_matmul",
     "check_tpu",
+    "flex_attention",
     "hf",
     "masks",
     "sampled_block_matmul",
