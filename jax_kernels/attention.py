@@ -10,10 +10,11 @@ from jax_kernels import backends, records
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running
+from jax_kernels.biases.wrapped import WithBiases
 from jax_kernels.distributed.mapped import OnEachShard
 from jax_kernels.distributed.partition import Shards
 from jax_kernels.expr import dropout
-from jax_kernels.expr.nodes import SCORE, TRUE, apply
+from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply, rewrite
 from jax_kernels.expr.parse import ARGUMENTS, Reader
 from jax_kernels.expr.scope import Scope
 from jax_kernels.problem import Problem, Terms
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     backend: str = "auto"
     shards: Shards | None = None
+    learned: tuple[int, ...] = ()  # the operands whose gradients the backward gives
 
 
 def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
@@ -49,23 +51,36 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
         mask=reader.read(options.mask),
-        modify=reader.read(options.score_mod, {**ARGUMENTS, "score": score}),
+        modify=_in_float32(reader.read(options.score_mod, {**ARGUMENTS, "score": score}), scope),
         keep=keep,
         keep_scale=keep_scale,
         in_base_2=is_16_bit,
         scales_first=is_16_bit and backends.name(options.backend, target) == "pallas_tpu",
         has_rough_functions=target.chip.has_rough_functions,
     )
-    if any(node.is_take and node.is_pairwise for node in terms.modify.walk()):
-        raise ValueError(
-            "score_mod indexes a tensor by both the query and the key, or by the score, which no kernel can do; "
-            "index by one side at a time, as in `f(a[q_idx], b[kv_idx])`, or compute the value from the positions."
-        )
-    return Problem(terms, scope, target)
+    if any(node.is_take and "score" in node.reads for node in terms.modify.walk()):
+        raise ValueError("score_mod indexes a tensor by the score, which no kernel can do; index by the positions.")
+    return Problem(terms, scope, target, learned=tuple(_table_of(inputs.operands[n], scope) for n in options.learned))
+
+
+def _in_float32(expr: Expr, scope: Scope) -> Expr:
+    """A 16-bit table is widened as it is read."""
+
+    def widened(node: Expr) -> Expr | None:
+        is_narrow = node.is_take and scope.tables[node.value].dtype in (jnp.bfloat16, jnp.float16)
+        return apply("to_float", node) if is_narrow else None
+
+    return rewrite(expr, widened)
+
+
+def _table_of(operand: Array, scope: Scope) -> int:
+    if not any(table is operand for table in scope.tables):  # no expression reads it
+        scope.tables.append(operand)
+    return next(number for number, table in enumerate(scope.tables) if table is operand)
 
 
 def _backend(options: Options, target: Target) -> Any:
-    backend = backends.load(options.backend, target, "attention")
+    backend = WithBiases(backends.load(options.backend, target, "attention"))
     return backend if options.shards is None else OnEachShard(backend, options.shards)
 
 
@@ -86,7 +101,19 @@ def backward(options: Options, target: Target, *arrays: Array) -> list[Array]:
     gradients = _backend(options, target).backward(problem, inputs, saved, cotangents)
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sink_gradient(problem.terms, inputs.sinks, saved, cotangents))
+    of_operands = zip(gradients.operands, options.learned, strict=True)
+    gradients = gradients._replace(
+        key=_of_all_examples(gradients.key, inputs.key),
+        value=_of_all_examples(gradients.value, inputs.value),
+        operands=tuple(gradient.astype(inputs.operands[number].dtype) for gradient, number in of_operands),
+    )
     return records.flatten(gradients)[1]
+
+
+def _of_all_examples(gradient: Array, like: Array) -> Array:
+    if gradient.shape == like.shape:
+        return gradient
+    return gradient.sum(0, jnp.float32, keepdims=True).astype(like.dtype)
 
 
 def _sink_gradient(terms: Terms, sinks: Array, saved: Saved, cotangents: Cotangents) -> Array:

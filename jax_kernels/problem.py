@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.target import Target
+
+
+class Bias(NamedTuple):
+    """The `value` of a "pair" node in `Terms.modify`, which stands for an element of a table of the scope.
+
+    kind          the table                                  the node's arguments
+    "q", "kv"     [B or 1, H or 1, that side's tokens]       the element itself, which becomes a feature
+    "distance"    [B or 1, H or 1, q - kv + kv_len - 1]      none
+    "pair"        [B or 1, H or 1, q_len, kv_len]            none
+    "any"         of any shape                               the indices; only for a backend that gathers
+    """
+
+    kind: str
+    table: int
+    is_learned: bool
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,16 @@ class Terms:
     def exprs(self) -> tuple[Expr, Expr, Expr, Expr]:
         return self.mask, self.visible, self.modify, self.keep
 
+    @property
+    def biases(self) -> dict[Bias, Expr]:
+        """With their nodes, in the order of their tables."""
+        nodes = (node for node in self.modify.walk() if isinstance(node.value, Bias))
+        return {node.value: node for node in sorted(nodes, key=lambda node: node.value.table)}
+
+    @property
+    def learned(self) -> list[Bias]:
+        return [bias for bias in self.biases if bias.is_learned]
+
     def with_exprs(self, mask: Expr, visible: Expr, modify: Expr, keep: Expr) -> Terms:
         return replace(self, mask=mask, visible=visible, modify=modify, keep=keep)
 
@@ -37,3 +63,4 @@ class Problem:
     scope: Scope
     target: Target
     hides_no_key: bool = False  # known of the whole problem, of which this is a shard
+    learned: tuple[int, ...] = ()  # the tables of the scope whose gradients the backward gives

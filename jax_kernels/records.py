@@ -12,7 +12,7 @@ from jax_kernels.arrays import Array
 
 class Inputs(NamedTuple):
     query: Annotated[Array, "B H Lq D"]
-    key: Annotated[Array, "B Hkv Lkv D"]
+    key: Annotated[Array, "B Hkv Lkv D"]  # all examples may share one key and value
     value: Annotated[Array, "B Hkv Lkv Dv"]
     sinks: Annotated[Array | None, "H"] = None  # float32
     seed: Annotated[Array | None, "2"] = None  # of dropout, int32
@@ -20,12 +20,16 @@ class Inputs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """An input is differentiable if it has a slot here, in the same order. Each example has its own gradient."""
+    """An input is differentiable if it has a slot here, in the same order.
+
+    Each example has its own gradient of the sinks. A backend also gives each its own of a shared key and value.
+    """
 
     query: Annotated[Array, "B H Lq D"]
     key: Annotated[Array, "B Hkv Lkv D"]
     value: Annotated[Array, "B Hkv Lkv Dv"]
     sinks: Annotated[Array | None, "B H"] = None
+    operands: Annotated[tuple[Array, ...], "..."] = ()  # of the learned ones alone
 
 
 class Saved(NamedTuple):
@@ -80,6 +84,9 @@ def unflatten(kind: type[Record], slots: str, arrays: Sequence[Array]) -> Record
     return kind(**fields)  # type: ignore[call-overload]
 
 
-def differentiable(slots: str) -> list[int]:
+def differentiable(slots: str, learned: Sequence[int]) -> list[int]:
     """The places of the arrays that have a gradient, in the order in which the backward gives those."""
-    return [place for place, name in enumerate(slots.split()) if name in Gradients._fields]
+    names = slots.split()
+    operands = [place for place, name in enumerate(names) if name == "operands"]
+    others = [place for place, name in enumerate(names) if name in Gradients._fields and name != "operands"]
+    return others + [operands[number] for number in learned]

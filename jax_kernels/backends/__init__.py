@@ -5,6 +5,9 @@ A backend is a package with the modules `attention` and `matmul`. The first has 
 
     forward(problem, inputs) -> Saved
     backward(problem, inputs, saved, cotangents) -> Gradients
+
+Its `GATHERS` says whether it takes biases of the kind "any". For `Gradients.operands` it gives the float32 gradient of
+each learned bias's table.
 """
 
 from __future__ import annotations

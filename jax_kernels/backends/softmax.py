@@ -10,7 +10,8 @@ logits get equal weights however large they are, even where a compiler fuses a p
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,8 +21,8 @@ from jax import lax
 
 from jax_kernels.arrays import Array
 from jax_kernels.backends import refined
-from jax_kernels.expr.nodes import SCORE, TRUE, evaluate
-from jax_kernels.problem import Terms
+from jax_kernels.expr.nodes import SCORE, TRUE, Expr, evaluate
+from jax_kernels.problem import Bias, Terms
 
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
 _WIDEST_SCALE = 2.0**32  # that a sink is divided by, with no risk of overflow
@@ -116,8 +117,18 @@ def diagonal(square: Array, axis: int) -> Array:
     return jnp.where(rows == columns, square, 0.0).sum(axis, keepdims=True)
 
 
-def _modified(terms: Terms, leaf: Leaf, score: Array) -> Array:
-    return jnp.broadcast_to(evaluate(terms.modify, leaf, known={SCORE: score}), score.shape)
+def _with_token_biases(leaf: Leaf, node: Expr, *args: Array) -> Array:
+    return args[0] if isinstance(node.value, Bias) and node.value.kind in ("q", "kv") else leaf(node, *args)
+
+
+def _modified(terms: Terms, leaf: Leaf, known: Mapping[Expr, Array]) -> Array:
+    values = evaluate(terms.modify, partial(_with_token_biases, leaf), known={**known})
+    return jnp.broadcast_to(values, known[SCORE].shape)
+
+
+def _with_slope(terms: Terms, leaf: Leaf, known: Mapping[Expr, Array], node: Expr) -> tuple[Array, Array]:
+    """The modified scores, and their slope in one of the known nodes."""
+    return jax.jvp(lambda x: _modified(terms, leaf, {**known, node: x}), (known[node],), (jnp.ones_like(known[node]),))
 
 
 def _where(allowed: Array | None, values: Array, otherwise: float) -> Array:
@@ -128,7 +139,7 @@ def logits(terms: Terms, leaf: Leaf, products: Array, allowed: Array | None) -> 
     """From query-key products. `allowed` is the tile's mask, or None for a full tile."""
     if _is_plain(terms):
         return _where(allowed, _times(products, terms.scale / _unit(terms)), -jnp.inf)
-    return _where(allowed, _modified(terms, leaf, products * terms.scale), -jnp.inf)
+    return _where(allowed, _modified(terms, leaf, {SCORE: products * terms.scale}), -jnp.inf)
 
 
 def dropped(terms: Terms, leaf: Leaf, *tiles: Array) -> tuple[Array, ...]:
@@ -136,6 +147,12 @@ def dropped(terms: Terms, leaf: Leaf, *tiles: Array) -> tuple[Array, ...]:
         return tiles
     kept = evaluate(terms.keep, leaf)
     return tuple(jnp.where(kept, tile * terms.keep_scale, 0.0) for tile in tiles)
+
+
+class TileGradients(NamedTuple):
+    weights: Array  # those that met the values
+    d_scores: Array  # of the scaled scores
+    d_biases: dict[Bias, Array]  # of each learned one, for each pair
 
 
 def gradients(
@@ -147,23 +164,23 @@ def gradients(
     row_max: Array,
     factor: Array,
     delta: Array,
-) -> tuple[Array, Array]:
-    """(the weights that met the values, the gradient of the scaled scores).
-
-    `d_weights` is d_out · value, `factor` is the row's `normaliser`, and `delta` is d_out · out - d_lse.
-    """
-    slope = None
+) -> TileGradients:
+    """`d_weights` is d_out · value, `factor` is the row's `normaliser`, and `delta` is d_out · out - d_lse."""
+    slopes: dict[Expr, Array] = {}
     if terms.modify == SCORE:
         tile = logits(terms, leaf, products, allowed)
     else:
-        score = products * terms.scale
-        tile, slope = jax.jvp(lambda s: _modified(terms, leaf, s), (score,), (jnp.ones_like(score),))
+        known = {SCORE: products * terms.scale}
+        known |= {node: evaluate(node, partial(_with_token_biases, leaf)) for node in terms.biases.values()}
+        tile, slopes[SCORE] = _with_slope(terms, leaf, known, SCORE)
+        slopes |= {node: _with_slope(terms, leaf, known, node)[1] for node in [terms.biases[b] for b in terms.learned]}
         tile = _where(allowed, tile, -jnp.inf)
     weights = _exp(terms, tile - row_max) * factor
     used, d_weights = dropped(terms, leaf, weights, d_weights)
     d_scores = weights * (d_weights - delta)
-    if slope is not None:  # it may be NaN where the mask keeps score_mod from mattering
-        d_scores = jnp.where(weights == 0, 0.0, d_scores * slope)
-    elif terms.visible != TRUE:  # `d_weights` may be NaN at a hidden key
+    if slopes:  # one may be NaN where the mask keeps score_mod from mattering
+        chained = {node: jnp.where(weights == 0, 0.0, d_scores * slope) for node, slope in slopes.items()}
+        return TileGradients(used, chained.pop(SCORE), {node.value: tile for node, tile in chained.items()})
+    if terms.visible != TRUE:  # `d_weights` may be NaN at a hidden key
         d_scores = _where(allowed, d_scores, 0.0)
-    return used, d_scores
+    return TileGradients(used, d_scores, {})

@@ -49,18 +49,28 @@ class OnEachShard:
         def body(tables: Sequence[Array | None], number: Array, own: list[Any]) -> Any:
             own = lax.optimization_barrier(own) if fetches_anew else own
             views = [exchanged("fetch", record, number[0]) for record in own]
-            return exchanged("give_back", function(partition.problem(tables, number[0]), *views), number[0])
+            results, of_tables = function(partition.problem(tables, number[0]), *views), ()
+            if isinstance(results, Gradients):
+                results, of_tables = results._replace(operands=()), results.operands
+            return exchanged("give_back", results, number[0]), partition.give_back(tables, of_tables, number[0])
 
         tables, table_specs = partition.inputs()
-        specs = [_by_slot(lambda name, _: PartitionSpec(*map(_MESH_AXES.get, AXES[name])), record) for record in given]
+        specs = [_by_slot(_spec, record) for record in given]
         mapped = jax.shard_map(
             body,
             mesh=AbstractMesh(tuple(self.shards), Shards._fields),
             in_specs=(table_specs, PartitionSpec(exchanges.AXIS), specs),
-            out_specs=PartitionSpec("batch", "heads", exchanges.AXIS),
+            out_specs=(PartitionSpec("batch", "heads", exchanges.AXIS), [table_specs[n] for n in partition.learned]),
             check_vma=False,
         )
-        return mapped(tables, jnp.arange(self.shards.sequence, dtype=jnp.int32), given)
+        results, of_slices = mapped(tables, jnp.arange(self.shards.sequence, dtype=jnp.int32), given)
+        return results._replace(operands=partition.joined(of_slices)) if problem.learned else results
+
+
+def _spec(name: str, array: Array) -> PartitionSpec:
+    """A key that the examples share is not divided among them."""
+    axes = zip(AXES[name], array.shape, strict=True)
+    return PartitionSpec(*(None if (axis, size) == ("B", 1) and "Lkv" in AXES[name] else _MESH_AXES.get(axis) for axis, size in axes))
 
 
 def _by_slot(change: Callable[[str, Array], Any], record: Any) -> Any:

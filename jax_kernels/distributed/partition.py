@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_kernels.arrays import Array
@@ -72,6 +76,8 @@ class Partition:
         mask = apply("and", mask, self.keys.exists(KV, self._shard["kv"]))
         self._terms = whole.terms.with_exprs(mask, *others)
         self._hides_no_key = hidden.holds_on_the_diagonal(whole.terms.mask, scope)
+        self._learned_tables = whole.learned
+        self.learned = tuple(number for number, piece in enumerate(self._slices) if piece.table in whole.learned)
 
     def inputs(self) -> tuple[list[Array | None], list[PartitionSpec]]:
         """The tables to hand to `shard_map`, and how. A constant that is needed whole stays on the host."""
@@ -91,7 +97,24 @@ class Partition:
         ]
         batch, heads, q_len, kv_len = (exchange.length for exchange in self._exchanges.values())
         scope = Scope(batch, heads, q_len, kv_len, tables, self._likely)
-        return Problem(self._terms, scope, self._target, self._hides_no_key)
+        return Problem(self._terms, scope, self._target, self._hides_no_key, self.learned)
+
+    def give_back(self, inputs: Sequence[Any], gradients: Sequence[Array], shard: Array) -> list[Array]:
+        """Inside `shard_map`, from the gradients of the problem's learned tables to those of its share of `inputs()`."""
+        results = []
+        for number, gradient in zip(self.learned, gradients, strict=True):
+            piece, like = self._slices[number], inputs[number].astype(jnp.float32)
+            (own,) = jax.vjp(functools.partial(self._view, piece, shard=shard), like)[1](gradient)
+            dividing = {MESH_AXIS[axis.side] for axis in piece.sharded}
+            results.append(lax.psum(own, tuple(sorted(set(MESH_AXIS.values()) - dividing))))
+        return results
+
+    def joined(self, gradients: Sequence[Array]) -> tuple[Array, ...]:
+        """From what `give_back` gave, to the gradients of the whole problem's learned tables."""
+        totals = {table: jnp.zeros(self._tables[table].shape, jnp.float32) for table in self._learned_tables}
+        for number, gradient in zip(self.learned, gradients, strict=True):
+            totals[self._slices[number].table] += gradient
+        return tuple(totals.values())
 
     def _view(self, piece: _Slice, table: Array, shard: Array) -> Array:
         for axis in piece.axes:

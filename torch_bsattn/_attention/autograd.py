@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,15 +31,23 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> Any:
-        static, d_named, kept = operators.Static(*ctx.static), Results(*d_results), ctx.saved_tensors
-        cotangent_slots, cotangents = records.flatten(Cotangents(d_named.out, d_named.lse))
-        slots = f"{static.slots} {ctx.saved_slots} {cotangent_slots}"
-        run = _Backward.apply if torch.is_grad_enabled() else _Backward.forward
-        gradients = run((slots, *ctx.static[1:]), *kept, *cotangents)
-        by_input: list[Tensor | None] = [None for _ in static.slots.split()]
-        for place, gradient in zip(records.differentiable(static.slots), gradients):  # noqa: B905 - dynamo
-            by_input[place] = gradient if gradient.dim() == kept[place].dim() else gradient.sum(0)
-        return (None, *by_input)
+        return (None, *_gradients(ctx, ctx.needs_input_grad[1:], Results(*d_results)))
+
+
+def _gradients(ctx: Any, are_wanted: Sequence[bool], d_results: Results) -> list[Tensor | None]:
+    """Of each input. The kernels work out an operand's only if it is wanted."""
+    static, kept = operators.Static(*ctx.static), ctx.saved_tensors
+    first_operand = len(are_wanted) - len(static.bools)
+    learned = [number for number in range(len(static.bools)) if are_wanted[first_operand + number]]
+    marks = "".join(["g" if number in learned else mark for number, mark in enumerate(static.bools)])
+    cotangent_slots, cotangents = records.flatten(Cotangents(d_results.out, d_results.lse))
+    slots = f"{static.slots} {ctx.saved_slots} {cotangent_slots}"
+    run = _Backward.apply if torch.is_grad_enabled() else _Backward.forward
+    gradients = run((slots, *ctx.static[1:-1], marks), *kept, *cotangents)
+    by_input: list[Tensor | None] = [None for _ in are_wanted]
+    for place, gradient in zip(records.differentiable(static.slots, learned), gradients):  # noqa: B905 - dynamo
+        by_input[place] = gradient if gradient.dim() == kept[place].dim() else gradient.sum(0)
+    return by_input
 
 
 # `apply` asks for the signature at every call, and working it out is a tenth of a small call's time.
@@ -51,8 +60,7 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) ->
 
 
 def _differentiate_operator(ctx: Any, d_results: list[Tensor]) -> tuple[Any, ...]:
-    _, *gradients = Attention.backward(ctx, *d_results)
-    return gradients, *[None for _ in ctx.static]
+    return _gradients(ctx, ctx.needs_input_grad[0], Results(*d_results)), *[None for _ in ctx.static]
 
 
 # An exported program keeps the operator, and not the Function round it.

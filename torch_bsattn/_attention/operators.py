@@ -32,7 +32,11 @@ class Static(NamedTuple):
     dropout_p: float
     backend: str
     placement: str  # from `placements.place`
-    bools: str  # from `mark_bools`
+    bools: str  # from `mark_bools`; the backward puts "g" for each operand whose gradient it wants
+
+    @property
+    def learned(self) -> list[int]:
+        return [number for number, mark in enumerate(self.bools) if mark == "g"]
 
 
 _SCHEMA = (
@@ -46,16 +50,23 @@ def mark_bools(operands: Sequence[Tensor]) -> str:
     return "".join(["b" if operand.dtype == torch.bool else "-" for operand in operands])
 
 
-def _call(kernel: Callable[..., Any], static: Static, inputs: Inputs, *others: Any) -> list[Tensor]:
-    """Lowers any mask_mod and score_mod to plain source and tables, and hands the records to a transport."""
-    query = inputs.query
+def _lowered(static: Static, inputs: Inputs) -> lowering.Lowered:
+    """Any mask_mod and score_mod, as plain source and tables."""
+    query, sources = inputs.query, (static.mask, static.score_mod)
     operands = [x.bool() if mark == "b" else x for x, mark in zip(inputs.operands, static.bools, strict=True)]
     sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], inputs.key.shape[2])
-    (mask, score_mod), operands = lowering.lower((static.mask, static.score_mod), operands, sizes, query.device)
-    slots, tensors = records.flatten(inputs._replace(operands=tuple(operands)), *others)
+    return lowering.lower_with_gradients(sources, operands, static.learned, sizes, query.device)
+
+
+def _call(
+    kernel: Callable[..., Any], static: Static, lowered: lowering.Lowered, inputs: Inputs, *others: Any
+) -> list[Tensor]:
+    """Hands the records to a transport."""
+    query, (mask, score_mod) = inputs.query, lowered.sources
+    slots, tensors = records.flatten(inputs._replace(operands=tuple(lowered.operands)), *others)
     shards, devices = placements.read(static.placement)
     options = attention.Options(
-        slots, mask, score_mod, static.scale, static.softcap, static.dropout_p, static.backend, shards
+        slots, mask, score_mod, static.scale, static.softcap, static.dropout_p, static.backend, shards, lowered.learned
     )
     stored = labels.stored_dtype(query)
     if stored == query.dtype:
@@ -72,11 +83,12 @@ def _blank_results(tensors: list[Tensor], slots: str, *_: Any) -> list[Tensor]:
     return [inputs.query.new_empty((*rows, inputs.value.shape[3])), *statistics]
 
 
-def _blank_gradients(tensors: list[Tensor], slots: str, *_: Any) -> list[Tensor]:
-    batch, names = records.unflatten(Inputs, slots, tensors).query.shape[:1], slots.split()
+def _blank_gradients(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
+    static = Static(*fields)
+    batch, names = records.unflatten(Inputs, static.slots, tensors).query.shape[:1], static.slots.split()
     return [
-        tensors[place].new_empty((*(() if "B" in AXES[names[place]] else batch), *tensors[place].shape))
-        for place in records.differentiable(slots)
+        tensors[place].new_empty((*(batch if names[place] == "sinks" else ()), *tensors[place].shape))
+        for place in records.differentiable(static.slots, static.learned)
     ]
 
 
@@ -86,7 +98,7 @@ def forward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     static = Static(*fields)
     inputs = records.unflatten(Inputs, static.slots, tensors)
     if inputs.query.numel() and inputs.key.numel():
-        return _call(attention.forward, static, inputs)
+        return _call(attention.forward, static, _lowered(static, inputs), inputs)
     results = Results(*(blank.zero_() for blank in _blank_results(tensors, static.slots)))
     lse = results.lse.fill_(-torch.inf) if inputs.sinks is None else results.lse.copy_(inputs.sinks[:, None])
     return list(results._replace(lse=lse))
@@ -99,14 +111,19 @@ def backward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     inputs = records.unflatten(Inputs, static.slots, tensors)
     cotangents = records.unflatten(Cotangents, static.slots, tensors)
     if inputs.query.numel() and inputs.key.numel():
-        saved = records.unflatten(records.Saved, static.slots, tensors)
-        return _call(attention.backward, static, inputs, saved, cotangents)
-    zeros = Gradients(*(blank.zero_() for blank in _blank_gradients(tensors, static.slots)))
-    return records.flatten(zeros if inputs.sinks is None else zeros._replace(sinks=cotangents.d_lse.sum(-1)))[1]
+        saved, lowered = records.unflatten(records.Saved, static.slots, tensors), _lowered(static, inputs)
+        gradients = _call(attention.backward, static, lowered, inputs, saved, cotangents)
+        first = len(gradients) - len(lowered.learned)
+        of_tables = zip(gradients[first:], lowered.learned, strict=True)
+        return gradients[:first] + lowered.pull_back([x.to(lowered.operands[n].dtype) for x, n in of_tables])
+    zeros = [blank.zero_() for blank in _blank_gradients(tensors, *fields)]
+    if inputs.sinks is not None:
+        zeros[Gradients._fields.index("sinks")] = cotangents.d_lse.sum(-1)
+    return zeros
 
 
 def _batching_rule(op: Any) -> Callable[..., Any]:
-    """All results have the examples on their first axis. One call serves if vmap only adds examples."""
+    """One call serves if vmap only adds examples, and all results have those on their first axis."""
 
     def rule(info: Any, in_dims: Sequence[Any], tensors: list[Tensor], *fields: Any) -> tuple[list[Tensor], list[int]]:
         static, dims = Static(*fields), in_dims[0]
@@ -117,7 +134,9 @@ def _batching_rule(op: Any) -> Callable[..., Any]:
         has_examples = ["B" in AXES[name] for name in static.slots.split()]
         only_adds_examples = all(has or dim is None for has, dim in zip(has_examples, dims, strict=True))
         reads_example = static.dropout_p or any(map(syntax.tells_examples_apart, (static.mask, static.score_mod)))
-        if only_adds_examples and not reads_example:
+        inputs = records.unflatten(Inputs, static.slots, mapped)
+        sums_over_examples = static.learned or inputs.key.shape[1] != inputs.query.shape[1]
+        if only_adds_examples and not reads_example and not sums_over_examples:
             merged = [
                 x.flatten(0, 1) if has else own for x, own, has in zip(mapped, tensors, has_examples, strict=True)
             ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +12,12 @@ import numpy as np
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running, matmul
+from jax_kernels.backends.xla import biases
 from jax_kernels.backends.xla.walk import Row, Step, Walk
 from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
+GATHERS = True
 _FOLDS = 8
 
 
@@ -31,7 +35,7 @@ def _by_token(x: Array) -> Array:
 
 def forward(problem: Problem, inputs: Inputs) -> Saved:
     query, key, value, sinks = inputs.query, inputs.key, inputs.value, inputs.sinks
-    walk = Walk(problem, key.shape[1])
+    walk = Walk(problem, key)
     terms, size = walk.terms, walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
 
@@ -61,39 +65,43 @@ def forward(problem: Problem, inputs: Inputs) -> Saved:
 
 def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
     query, key, value = inputs.query, inputs.key, inputs.value
-    walk = Walk(problem, key.shape[1])
+    walk = Walk(problem, key)
     terms = walk.terms
     keys, values = _by_token(key), _by_token(value)
     queries, outs, d_outs, d_lses = map(walk.to_rows, (query, saved.out, cotangents.d_out, cotangents.d_lse))
     maxima = walk.to_rows(saved.row_max, np.inf)  # so that a padded query has no weights
     factors = walk.to_rows(softmax.normaliser(saved.row_sum))
 
-    def one_row(row: Row, grads: tuple[Array, ...]) -> tuple[Array, ...]:
+    def one_row(row: Row, grads: tuple[Any, ...]) -> tuple[Any, ...]:
         q, do = row.read(queries), row.read(d_outs)
         q_columns, do_columns = q.mT, do.mT  # Eigen is far slower if it must transpose the scores
         own_products = matmul(row.by_head(do), row.by_head(row.read(outs)), (2, 2), batch=1)
         delta = softmax.diagonal(own_products, axis=2) - row.by_head(row.read(d_lses))
         statistics = row.by_head(row.read(maxima)), row.by_head(row.read(factors)), delta
 
-        def accumulate(step: Step, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            dq, d_keys, d_values = state
+        def accumulate(step: Step, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            dq, d_keys, d_values, d_tables = state
             k, v = step.read_visible(keys), step.read(values)
             products, d_weights = (row.by_head(matmul(a, b, (2, 2), batch=1)) for a, b in ((q, k), (do, v)))
-            weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
-            weights, d_products = row.stacked(weights), row.stacked(d_scores * terms.scale)
+            tile = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
+            weights, d_products = row.stacked(tile.weights), row.stacked(tile.d_scores * terms.scale)
             return (
                 dq + matmul(d_products, k, (2, 1), batch=1),
                 step.add(d_keys, matmul(q_columns, d_products, (2, 1), batch=1)),
                 step.add(d_values, matmul(do_columns, weights, (2, 1), batch=1)),
+                {bias: biases.add(step, bias, total, tile.d_biases[bias]) for bias, total in d_tables.items()},
             )
 
-        dq, d_keys, d_values = row.each_step(accumulate, (jnp.zeros_like(q), *grads[1:]))
-        return row.write(grads[0], dq), d_keys, d_values
+        dq, *others = row.each_step(accumulate, (jnp.zeros_like(q), *grads[1:]))
+        return row.write(grads[0], dq), *others
 
-    blank = jnp.zeros_like(queries), *(jnp.zeros(x.shape, jnp.float32) for x in (keys, values))
-    d_queries, d_keys, d_values = walk.each_row(one_row, blank)
+    tokens = (len(query), *key.shape[1:3])
+    sums = (jnp.zeros((math.prod(tokens), x.shape[3]), jnp.float32) for x in (key, value))
+    blank = jnp.zeros_like(queries), *sums, {bias: biases.blank(walk, bias) for bias in terms.learned}
+    d_queries, d_keys, d_values, d_tables = walk.each_row(one_row, blank)
     return Gradients(
         walk.from_rows(d_queries),
-        d_keys.reshape(key.shape).astype(key.dtype),
-        d_values.reshape(value.shape).astype(value.dtype),
+        d_keys.reshape(*tokens, -1).astype(key.dtype),
+        d_values.reshape(*tokens, -1).astype(value.dtype),
+        operands=tuple(biases.trimmed(walk, bias, d_tables[bias]) for bias in terms.learned),
     )

@@ -21,7 +21,7 @@ from jax_kernels.expr import features
 from jax_kernels.expr.nodes import TRUE, Expr, evaluate
 from jax_kernels.plan import hidden
 from jax_kernels.plan.planner import plan
-from jax_kernels.problem import Problem
+from jax_kernels.problem import Bias, Problem
 
 State = TypeVar("State")
 
@@ -37,9 +37,11 @@ def _at(array: Array, *indices: Array) -> Array:
 class Walk:
     """One call's plan, and the loop over its rows."""
 
-    def __init__(self, problem: Problem, kv_heads: int) -> None:
+    def __init__(self, problem: Problem, key: Array) -> None:
         self.scope = scope = problem.scope
-        mask = problem.terms.mask
+        self.platform = problem.target.platform
+        mask, kv_heads = problem.terms.mask, key.shape[1]
+        self.shared_keys = kv_heads * scope.kv_len if len(key) < scope.batch else 0  # that all examples share
         if scope.batch * kv_heads * scope.kv_len >= 2**31:
             raise ValueError(
                 f"the xla backend takes under 2**31 keys in a call, and got {scope.batch} examples of "
@@ -112,7 +114,7 @@ class Row:
         schedule, size, kv_len = self.walk.schedule, self.size, self.walk.scope.kv_len
         if schedule is None:
             return visit(Step(self, _range(kv_len), self._mask(_range(kv_len), np.True_)), state)
-        where = (*self._owners(schedule.count, self.heads[0]), 0, self.number)
+        where = (*self.owners(schedule.count, self.heads[0]), 0, self.number)
         start, full, count = (_at(x, *where) for x in (schedule.start, schedule.full, schedule.count))
         slot_of_key, offset = np.divmod(_range(size.keys), np.int32(size.kv_tile))
 
@@ -143,17 +145,27 @@ class Row:
             return self.walk.scope.take(node, *indices)
         q = self.number * self.size.q_tile + _range(self.size.q_tile)
         positions = {"q": jnp.minimum(q, self.walk.scope.q_len - 1)[:, None], "kv": kv[None]}
+        if isinstance(node.value, Bias):
+            return self._bias(node.value, heads[:, None, None], positions["q"], positions["kv"], indices)
         if node.op != "feature":
             return positions[node.op]
         table = getattr(cut, node.value.side)
-        owners = self._owners(table, heads[:, None, None])
+        owners = self.owners(table, heads[:, None, None])
         return node.value.decode(_at(table, *owners, node.value.number, positions[node.value.side]))
+
+    def _bias(self, bias: Bias, heads: Array, q: Array, kv: Array, indices: tuple[Array, ...]) -> Array:
+        scope = self.walk.scope
+        if bias.kind == "any":
+            return scope.take(Expr("take", value=bias.table), *indices)
+        table = scope.tables[bias.table]
+        where = (q, kv) if bias.kind == "pair" else (q - kv + (scope.kv_len - 1),)
+        return _at(table, *self.owners(table, heads), *where)
 
     def _mask(self, kv: Array, live: Array) -> Array:
         leaf = functools.partial(self.leaf, self.walk.mask_cut, self.heads[:1], kv)
         return jnp.broadcast_to(evaluate(self.walk.terms.mask, leaf) & live, (1, self.size.q_tile, len(kv)))
 
-    def _owners(self, table: Array, heads: Array) -> tuple[Array, Array]:
+    def owners(self, table: Array, heads: Array) -> tuple[Array, Array]:
         """The indices of `heads` in a table of [B or 1, H or 1, ...]."""
         count = np.int32(self.walk.scope.heads)
         return (
@@ -167,17 +179,20 @@ class Step:
 
     def __init__(self, row: Row, kv: Array, allowed: Array) -> None:
         walk = row.walk
-        self.allowed = allowed
+        self.row, self.kv, self.allowed = row, kv, allowed
         self.leaf = functools.partial(row.leaf, walk.score_cut, row.heads, kv)
         kv_heads = lax.div(row.heads[:: row.size.group], np.int32(walk.group))
         self._tokens = kv_heads[:, None] * walk.scope.kv_len + kv
         self._of_mask = functools.partial(row.leaf, walk.mask_cut, row.heads[:1], kv)
         self._visible = walk.terms.visible
         self._is_contiguous = walk.schedule is None
-        self._slots = 1 if self._is_contiguous else row.size.slots
+        self.slots = 1 if self._is_contiguous else row.size.slots
 
     def read(self, array: Array) -> Array:
-        tile = self._slice(array) if self._is_contiguous else _at(array, self._tokens.reshape(-1))
+        if shared := self.row.walk.shared_keys:
+            tile = _at(array, lax.rem(self._tokens.reshape(-1), np.int32(shared)))
+        else:
+            tile = self._slice(array) if self._is_contiguous else _at(array, self._tokens.reshape(-1))
         return tile.reshape(*self._tokens.shape, -1).astype(jnp.float32)
 
     def read_visible(self, array: Array) -> Array:
@@ -189,7 +204,7 @@ class Step:
     def add(self, array: Array, columns: Array) -> Array:
         """`columns` is [kv heads, width, keys]. XLA would fold a plain transpose back into its product."""
         heads, width, _ = columns.shape
-        tile = jnp.moveaxis(columns.reshape(heads, width, self._slots, -1), 1, 3).reshape(-1, width)
+        tile = jnp.moveaxis(columns.reshape(heads, width, self.slots, -1), 1, 3).reshape(-1, width)
         if self._is_contiguous:
             total, first = self._slice(array) + tile, self._tokens[0, 0]
             return lax.dynamic_update_slice_in_dim(array, total, first, 0, allow_negative_indices=False)
