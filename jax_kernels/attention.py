@@ -14,7 +14,7 @@ from jax_kernels.biases.wrapped import WithBiases
 from jax_kernels.distributed.mapped import OnEachShard
 from jax_kernels.distributed.partition import Shards
 from jax_kernels.expr import dropout
-from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply, rewrite
+from jax_kernels.expr.nodes import SCORE, TRUE, apply
 from jax_kernels.expr.parse import ARGUMENTS, Reader
 from jax_kernels.expr.scope import Scope
 from jax_kernels.problem import Problem, Terms
@@ -51,7 +51,7 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
         mask=reader.read(options.mask),
-        modify=_in_float32(reader.read(options.score_mod, {**ARGUMENTS, "score": score}), scope),
+        modify=reader.read(options.score_mod, {**ARGUMENTS, "score": score}),
         keep=keep,
         keep_scale=keep_scale,
         in_base_2=is_16_bit,
@@ -61,16 +61,6 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     if any(node.is_take and "score" in node.reads for node in terms.modify.walk()):
         raise ValueError("score_mod indexes a tensor by the score, which no kernel can do; index by the positions.")
     return Problem(terms, scope, target, learned=tuple(_table_of(inputs.operands[n], scope) for n in options.learned))
-
-
-def _in_float32(expr: Expr, scope: Scope) -> Expr:
-    """A 16-bit table is widened as it is read."""
-
-    def widened(node: Expr) -> Expr | None:
-        is_narrow = node.is_take and scope.tables[node.value].dtype in (jnp.bfloat16, jnp.float16)
-        return apply("to_float", node) if is_narrow else None
-
-    return rewrite(expr, widened)
 
 
 def _table_of(operand: Array, scope: Scope) -> int:

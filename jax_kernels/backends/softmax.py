@@ -117,12 +117,16 @@ def diagonal(square: Array, axis: int) -> Array:
     return jnp.where(rows == columns, square, 0.0).sum(axis, keepdims=True)
 
 
-def _with_token_biases(leaf: Leaf, node: Expr, *args: Array) -> Array:
-    return args[0] if isinstance(node.value, Bias) and node.value.kind in ("q", "kv") else leaf(node, *args)
+def _with_biases(leaf: Leaf, node: Expr, *args: Array) -> Array:
+    """A backend reads no bias of a token, which is a feature, and reads the others in their tables' dtype."""
+    if not isinstance(node.value, Bias):
+        return leaf(node, *args)
+    values = args[0] if node.value.kind in ("q", "kv") else leaf(node, *args)
+    return values.astype(jnp.float32) if jnp.issubdtype(values.dtype, jnp.floating) else values
 
 
 def _modified(terms: Terms, leaf: Leaf, known: Mapping[Expr, Array]) -> Array:
-    values = evaluate(terms.modify, partial(_with_token_biases, leaf), known={**known})
+    values = evaluate(terms.modify, partial(_with_biases, leaf), known={**known})
     return jnp.broadcast_to(values, known[SCORE].shape)
 
 
@@ -171,7 +175,7 @@ def gradients(
         tile = logits(terms, leaf, products, allowed)
     else:
         known = {SCORE: products * terms.scale}
-        known |= {node: evaluate(node, partial(_with_token_biases, leaf)) for node in terms.biases.values()}
+        known |= {node: evaluate(node, partial(_with_biases, leaf)) for node in terms.biases.values()}
         tile, slopes[SCORE] = _with_slope(terms, leaf, known, SCORE)
         slopes |= {node: _with_slope(terms, leaf, known, node)[1] for node in [terms.biases[b] for b in terms.learned]}
         tile = _where(allowed, tile, -jnp.inf)

@@ -78,7 +78,9 @@ class Cut:
             scope = kind(**vars(replace(whole.scope, tables=list(tables.values()))))
             return [_values(*self._parts[number], scope) for number in cut.learned]
 
-        tables, transpose = jax.vjp(tables_of_biases, *(whole.scope.tables[n].astype(jnp.float32) for n in whole.learned))
+        tables, transpose = jax.vjp(
+            tables_of_biases, *(whole.scope.tables[n].astype(jnp.float32) for n in whole.learned)
+        )
         return transpose([_summed_to(x, table.shape) for x, table in zip(gradients, tables, strict=True)])
 
 

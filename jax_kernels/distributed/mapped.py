@@ -70,7 +70,9 @@ class OnEachShard:
 def _spec(name: str, array: Array) -> PartitionSpec:
     """A key that the examples share is not divided among them."""
     axes = zip(AXES[name], array.shape, strict=True)
-    return PartitionSpec(*(None if (axis, size) == ("B", 1) and "Lkv" in AXES[name] else _MESH_AXES.get(axis) for axis, size in axes))
+    return PartitionSpec(
+        *(None if (axis, size) == ("B", 1) and "Lkv" in AXES[name] else _MESH_AXES.get(axis) for axis, size in axes)
+    )
 
 
 def _by_slot(change: Callable[[str, Array], Any], record: Any) -> Any:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import torch
 import torchax
 from jax._src import config
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
@@ -68,7 +69,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, function: Any, *args: Any) -> Any:
         slots = [index for index, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         constants = [None if index in slots else arg for index, arg in enumerate(args)]
-        context = _Context(len(args))
+        context = _Context()
 
         def inputs_of(arrays: Sequence[jax.Array]) -> tuple[Any, ...]:
             tensors = dict(zip(slots, _tensors(arrays), strict=True))
@@ -83,25 +84,31 @@ class _Differentiable(torch.autograd.Function):
                 function.setup_context(context, inputs_of(arrays), _tensors(outputs))
             return _arrays(vars(context).pop("saved_tensors", ()))
 
-        def gradients(saved: Any, cotangents: Any) -> tuple[Any, ...]:
+        def gradients(are_wanted: Sequence[bool], saved: Any, cotangents: Any) -> tuple[Any, ...]:
             restored = copy.copy(context)
+            restored.needs_input_grad = are_wanted
             restored.saved_tensors = _tensors(saved)
             with _operators_inlined():
                 return _arrays(function.backward(restored, *jax.tree.leaves(_tensors(cotangents))))
 
-        def jax_forward(*arrays: jax.Array) -> tuple[Any, Any]:
+        def jax_forward(*primals: Any) -> tuple[Any, Any]:
+            arrays = [primal.value for primal in primals]
             outputs = results(*arrays)
-            return outputs, residuals(arrays, outputs)
+            # As a tree's keys, since a residual's leaves become arrays.
+            wanted = {index: None for index, primal in zip(slots, primals, strict=True) if primal.perturbed}
+            return outputs, (wanted, residuals(arrays, outputs))
 
-        def jax_backward(saved: Any, cotangents: Any) -> tuple[Any, ...]:
-            every = gradients(saved, cotangents)
+        def jax_backward(kept: Any, cotangents: Any) -> tuple[Any, ...]:
+            wanted, saved = kept
+            cotangents = [jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents]
+            every = gradients([index in wanted for index in range(len(constants))], saved, cotangents)
             return tuple(every[index] for index in slots)
 
         differentiable = jax.custom_vjp(results)
-        differentiable.defvjp(jax_forward, jax_backward)
+        differentiable.defvjp(jax_forward, jax_backward, symbolic_zeros=True)
         arrays = _arrays([args[index] for index in slots])
         outputs = differentiable(*arrays)
-        ctx.gradients = functools.partial(gradients, residuals(arrays, outputs))
+        ctx.gradients = functools.partial(gradients, ctx.needs_input_grad[1:], residuals(arrays, outputs))
         return _tensors(outputs)
 
     @staticmethod
@@ -113,8 +120,7 @@ class _Differentiable(torch.autograd.Function):
 class _Context:
     """Stands for autograd's `ctx`."""
 
-    def __init__(self, input_count: int) -> None:
-        self.needs_input_grad = (True,) * input_count
+    needs_input_grad: Sequence[bool]
 
     def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
         self.saved_tensors = tensors

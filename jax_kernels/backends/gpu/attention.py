@@ -17,11 +17,14 @@ from jax import lax
 
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
-from jax_kernels.backends.gpu.launch import Span, read, side_for, whole, write
+from jax_kernels.backends.gpu import biases
+from jax_kernels.backends.gpu.launch import Span, read, side_for, vectors, whole, write
 from jax_kernels.backends.gpu.walk import Program, Step, Walk
 from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
+
+GATHERS = False  # it could, but not add up a gradient by any index without atomics
 
 
 def forward(problem: Problem, inputs: Inputs) -> Saved:
@@ -44,21 +47,22 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
     )
     d_key, d_value = Walk(problem, "d_key_value", "kv", key, value).run(
         _d_key_value_kernel,
-        arrays | {"factor": factor, "delta": delta},
-        {"d_key": _like(key), "d_value": _like(value)},
+        arrays := arrays | {"factor": factor, "delta": delta},
+        {"d_key": _like(key, len(query)), "d_value": _like(value, len(query))},
         2 * key.shape[3] + 2 * value.shape[3],
     )
-    return Gradients(d_query, d_key, d_value)
+    d_tables = tuple(biases.gradient(problem, bias, arrays) for bias in problem.terms.learned)
+    return Gradients(d_query, d_key, d_value, operands=d_tables)
 
 
 def _forward_kernel(program: Program, refs: SimpleNamespace) -> None:
     terms, own = program.terms, (program.example, program.head, program.tokens)
     kv_head = lax.div(program.head, np.int32(program.group))
-    query = _vectors(refs.query, *own)
+    query = vectors(refs.query, *own)
 
     def accumulate(step: Step, state: tuple[Running, Array]) -> tuple[Running, Array]:
         running, total = state
-        key, value = (_vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
+        key, value = (vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
         logits = softmax.logits(terms, step.leaf, matmul(query, key, (1, 1)), step.allowed)
         running, weights, decay = softmax.advance(terms, running, logits, axis=1)
         (weights,) = softmax.dropped(terms, step.leaf, weights)
@@ -76,7 +80,7 @@ def _d_query_kernel(program: Program, refs: SimpleNamespace) -> None:
     """It also leaves each query's `factor` and `delta` for the keys' kernel."""
     terms, own = program.terms, (program.example, program.head, program.tokens)
     kv_head = lax.div(program.head, np.int32(program.group))
-    query, out, d_out = (_vectors(ref, *own) for ref in (refs.query, refs.out, refs.d_out))
+    query, out, d_out = (vectors(ref, *own) for ref in (refs.query, refs.out, refs.d_out))
     row_max, factor = read(refs.row_max, *own), softmax.normaliser(read(refs.row_sum, *own))
     if out.dtype == jnp.float32:
         delta = softmax.diagonal(matmul(d_out, out, (1, 1)), axis=1).sum(1)
@@ -87,11 +91,11 @@ def _d_query_kernel(program: Program, refs: SimpleNamespace) -> None:
     write(refs.delta, delta, *own)
 
     def accumulate(step: Step, total: Array) -> Array:
-        key, value = (_vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
+        key, value = (vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
         products, d_weights = matmul(query, key, (1, 1)), matmul(d_out, value, (1, 1))
-        _, d_scores = softmax.gradients(
+        d_scores = softmax.gradients(
             terms, step.leaf, products, step.allowed, d_weights, row_max[:, None], factor[:, None], delta[:, None]
-        )
+        ).d_scores
         return total + matmul(d_scores.astype(key.dtype), step.visible(terms, key), (1, 0))
 
     total = program.each_step(program.head, accumulate, _zeros(program, refs.d_query))
@@ -100,14 +104,14 @@ def _d_query_kernel(program: Program, refs: SimpleNamespace) -> None:
 
 def _d_key_value_kernel(program: Program, refs: SimpleNamespace) -> None:
     terms, own = program.terms, (program.example, program.head, program.tokens)
-    key, value = _vectors(refs.key, *own), _vectors(refs.value, *own)
+    key, value = vectors(refs.key, *own), vectors(refs.value, *own)
 
     def accumulate(head: Array, step: Step, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         at = (program.example, head, step.tokens)
-        query, d_out = _vectors(refs.query, *at), _vectors(refs.d_out, *at)
+        query, d_out = vectors(refs.query, *at), vectors(refs.d_out, *at)
         statistics = [read(ref, *at)[None] for ref in (refs.row_max, refs.factor, refs.delta)]
         products, d_weights = matmul(key, query, (1, 1)), matmul(value, d_out, (1, 1))
-        weights, d_scores = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
+        weights, d_scores, _ = softmax.gradients(terms, step.leaf, products, step.allowed, d_weights, *statistics)
         return (
             totals[0] + matmul(d_scores.astype(query.dtype), query, (1, 0)),
             totals[1] + matmul(weights.astype(d_out.dtype), d_out, (1, 0)),
@@ -123,17 +127,12 @@ def _d_key_value_kernel(program: Program, refs: SimpleNamespace) -> None:
     _write_vectors(refs.d_value, d_value, *own)
 
 
-def _like(array: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+def _like(array: Array, examples: int | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((examples or len(array), *array.shape[1:]), array.dtype)
 
 
 def _zeros(program: Program, ref: Any) -> Array:
     return jnp.zeros((program.tokens.size, side_for(ref.shape[3])), jnp.float32)
-
-
-def _vectors(ref: Any, example: Array, head: Array, tokens: Span) -> Array:
-    """[tokens, width] of a [B, H, L, D] array, with zeros past its ends."""
-    return read(ref, example, head, tokens, whole(ref.shape[3]))
 
 
 def _write_vectors(ref: Any, tile: Array, example: Array, head: Array, tokens: Span) -> None:

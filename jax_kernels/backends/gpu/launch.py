@@ -63,6 +63,11 @@ def read(ref: Any, *where: Any, padding: float = 0) -> Array:
     return pltriton.load(ref.at[index], mask=inside, other=jnp.full(inside.shape, padding, ref.dtype))
 
 
+def vectors(ref: Any, example: Array, head: Array, tokens: Span) -> Array:
+    """[tokens, width] of a [B or 1, H, L, D] array, with zeros past its ends."""
+    return read(ref, example if ref.shape[0] > 1 else 0, head, tokens, whole(ref.shape[3]))
+
+
 def write(ref: Any, tile: Array, *where: Any) -> None:
     index, inside = _access(ref, where)
     if inside is None:

@@ -14,6 +14,7 @@ from jax_kernels.backends.gpu.launch import Resources, side_for
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.planner import tile_side
+from jax_kernels.problem import Bias
 
 _SPARE_FEATURES = 4  # that fit in shared memory beside the deepest pipeline
 _WARP_GROUP = 4  # the warps that Hopper's tensor cores take at once
@@ -35,10 +36,13 @@ _TILINGS = {
     ("forward", 2): (_sizes(128, 64, 4, 3), _sizes(128, 64, 8, 3), _sizes(64, 32, 4, 2)),
     ("d_query", 2): (_sizes(128, 64, 8, 3), _sizes(128, 32, 8, 3), _sizes(32, 32, 4, 2)),
     ("d_key_value", 2): (_sizes(128, 32, 8, 3), _sizes(128, 32, 8, 2), _sizes(32, 32, 8, 2)),
+    ("d_bias", 2): (_sizes(64, 64, 4, 2), _sizes(64, 64, 4, 1), _sizes(32, 32, 4, 1)),
     ("forward", 4): (_sizes(64, 32, 8, 2), _sizes(32, 16, 8, 2), _sizes(16, 16, 8, 1)),
     ("d_query", 4): (_sizes(32, 32, 8, 2), _sizes(32, 16, 8, 2), _sizes(16, 16, 8, 1)),
     ("d_key_value", 4): (_sizes(32, 32, 8, 2), _sizes(32, 16, 8, 2), _sizes(16, 16, 8, 1)),
+    ("d_bias", 4): (_sizes(32, 32, 8, 1), _sizes(32, 16, 8, 1), _sizes(16, 16, 8, 1)),
 }
+_WIDE = _sizes(16, 16, 8, 1)  # for wider heads; nothing is smaller
 
 
 def tile_sides(mask: Expr, scope: Scope) -> dict[str, int]:
@@ -50,10 +54,12 @@ def tile_sides(mask: Expr, scope: Scope) -> dict[str, int]:
 def choose(kernel: str, key: Array, value: Array, own_tile: int, step_tile: int, exprs: Sequence[Expr]) -> Tiling:
     """`exprs` are what the kernel works out for each pair."""
     width = max(key.shape[3], value.shape[3])
-    own, step, (warps, stages) = _TILINGS[kernel, key.dtype.itemsize][(width > 64) + (width > 128)]
+    own, step, (warps, stages) = (*_TILINGS[kernel, key.dtype.itemsize], _WIDE)[sum(width > n for n in (64, 128, 256))]
     if own_tile < own:
         own, warps = own_tile, max(warps * own_tile // own, _WARP_GROUP)
     nodes = {node for expr in exprs for node in expr.walk()}
     if any(node.is_take for node in nodes) or sum(node.op == "feature" for node in nodes) > _SPARE_FEATURES:
         stages = min(stages, 2)  # they pass through shared memory too
+    if any(isinstance(node.value, Bias) and node.value.kind in ("distance", "pair") for node in nodes):
+        step, stages = min(step, 32), min(stages, 2)  # and so do four bytes for each pair
     return _sizes(own, min(step, step_tile), warps, stages)

@@ -26,7 +26,7 @@ from jax_kernels.expr.nodes import KV, TRUE, Expr, Q, apply, evaluate, rewrite
 from jax_kernels.plan import hidden, typical
 from jax_kernels.plan.planner import plan
 from jax_kernels.plan.schedule import Schedule
-from jax_kernels.problem import Problem, Terms
+from jax_kernels.problem import Bias, Problem, Terms
 
 State = TypeVar("State")
 
@@ -60,7 +60,7 @@ class Walk:
         self._name, self._target = f"bsattn_{kernel}", problem.target
         self.tile = tiling.tile_sides(problem.terms.mask, scope)
         mask, *others = hidden.with_visible(problem, self.tile["kv"]).terms.exprs
-        self._pairs = typical.scheduled_pairs(mask, scope, self.tile["q"], self.tile["kv"])
+        self.pairs = typical.scheduled_pairs(mask, scope, self.tile["q"], self.tile["kv"])
         inner_mask = gathers.flatten(gathers.within_tiles(mask, scope, self.tile), scope)
         cut = features.cut([inner_mask, *others], scope, self.tile["q"], self.tile["kv"])
         self.terms = problem.terms.with_exprs(*map(_without_booleans, cut.exprs))
@@ -74,18 +74,21 @@ class Walk:
         self.has_partial = self.is_ragged or inner_mask != TRUE
         if not self.has_partial:
             full = count
-        self._tables = {
+        self._lists = {
             "tiles": schedule.tiles,
             "lists": namespace(count).stack([start, start + full, start + count], -1),
-            "q_features": cut.q,
-            "kv_features": cut.kv,
+        }
+        read_by_pair = [bias.table for bias in self.terms.biases if bias.kind in ("distance", "pair")]
+        self.tables = {  # what `Tokens` reads
+            **{f"{side}_features": table for side, table in (("q", cut.q), ("kv", cut.kv)) if table is not None},
             **{f"table{n.value}": scope.tables[n.value].reshape(-1) for n in self.terms.mask.walk() if n.is_take},
+            **{f"table{number}": scope.tables[number] for number in read_by_pair},
         }
         if isinstance(count, np.ndarray):
             self.has_full, self.has_partial = bool(full.any()), bool((count > full).any())
             # The longest lists start first, so that the GPU does not end up waiting for one of them.
             work = count.sum((0, 1)).repeat(self.tile[side] // self.size.own)[: self._programs]
-            self._tables["order"] = np.argsort(-work, kind="stable").astype(np.int32)
+            self._lists["order"] = np.argsort(-work, kind="stable").astype(np.int32)
 
     def _plan(self, mask: Expr) -> Schedule:
         scope = self.scope
@@ -105,27 +108,74 @@ class Walk:
         heads = self.scope.heads if self.side == "q" else self.scope.heads // self.group
         return launch(
             lambda refs: kernel(Program(self, refs), refs),
-            {**inputs, **{name: table for name, table in self._tables.items() if table is not None}},
+            {**inputs, **self._lists, **self.tables},
             outputs,
             name=self._name,
             grid=(self._programs, heads, self.scope.batch),
             resources=self.size.resources,
             target=self._target,
-            flops=2 * self._pairs * summed_widths,
-            transcendentals=self._pairs,
+            flops=2 * self.pairs * summed_widths,
+            transcendentals=self.pairs,
         )
 
 
-class Program:
+class Tokens:
+    """One run of an example's tokens, on the walk's own side, and their steps against the other side's."""
+
+    def __init__(self, walk: Walk, refs: SimpleNamespace, example: Array, tokens: Span) -> None:
+        self._walk, self._refs, self.example, self.tokens = walk, refs, example, tokens
+
+    def _full_step(self, head: Array, number: Array) -> Step:
+        size = self._walk.size.step
+        tokens = Span(number * size, size, may_overhang=False)  # a ragged tile is never full
+        return Step(tokens, functools.partial(self._leaf, head, tokens), None)
+
+    def partial_step(self, head: Array, number: Array) -> Step:
+        walk = self._walk
+        tokens = Span(number * walk.size.step, walk.size.step, walk.is_ragged)
+        leaf = functools.partial(self._leaf, head, tokens)
+        allowed = None if walk.terms.mask == TRUE else evaluate(walk.terms.mask, leaf)
+        if walk.is_ragged:
+            exists = tokens.indices(1, 2) < walk.scope.length(walk.other)
+            allowed = exists if allowed is None else exists & allowed
+        return Step(tokens, leaf, allowed)
+
+    def _leaf(self, head: Array, step_tokens: Span, node: Expr, *indices: Array, as_column: bool = False) -> Array:
+        if node.is_take:
+            return getattr(self._refs, f"table{node.value}")[indices]
+        if isinstance(node.value, Bias):
+            return self._bias(head, step_tokens, node.value)
+        side = node.value.side if node.op == "feature" else node.op
+        axis, tokens = (0, self.tokens) if side == self._walk.side else (1, step_tokens)
+        if node.op != "feature":
+            return tokens.indices(axis, 2)
+        table = getattr(self._refs, f"{side}_features")  # padded to whole tiles
+        words = read(table, *self._owners(table, head), node.value.number, tokens._replace(may_overhang=False))
+        return jnp.expand_dims(node.value.decode(words), 1 if as_column else 1 - axis)
+
+    def _bias(self, head: Array, step_tokens: Span, bias: Bias) -> Array:
+        table, walk = getattr(self._refs, f"table{bias.table}"), self._walk
+        tokens = {walk.side: self.tokens, walk.other: step_tokens}
+        if bias.kind == "pair":
+            tile = read(table, *self._owners(table, head), tokens["q"], tokens["kv"])
+            return tile if walk.side == "q" else tile.T
+        q, kv = (tokens[side].indices(int(side == walk.other), 2) for side in ("q", "kv"))
+        return table[(*self._owners(table, head), jnp.clip(q - kv + (walk.scope.kv_len - 1), 0, table.shape[2] - 1))]
+
+    def _owners(self, table: Any, head: Array) -> tuple[Any, Any]:
+        """The first two indices of a table of [B or 1, H or 1, ...]."""
+        return self.example if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0
+
+
+class Program(Tokens):
     """Owns `tokens` of one head of one example: a query head if they are queries, else a key head."""
 
     def __init__(self, walk: Walk, refs: SimpleNamespace) -> None:
-        self._walk, self._refs = walk, refs
         self.terms, self.group = walk.terms, walk.group
-        number, self.head, self.example = (pl.program_id(axis) for axis in range(3))
+        number, self.head, example = (pl.program_id(axis) for axis in range(3))
         if hasattr(refs, "order"):
             number = refs.order[number]
-        self.tokens = nth(number, walk.size.own, walk.scope.length(walk.side))
+        super().__init__(walk, refs, example, nth(number, walk.size.own, walk.scope.length(walk.side)))
         self._row = lax.div(number, np.int32(walk.tile[walk.side] // walk.size.own))
 
     def each_step(self, head: Array, visit: Callable[[Step, State], State], state: State) -> State:
@@ -135,7 +185,7 @@ class Program:
         if self._walk.has_full:
             state = self._loop(first, middle, functools.partial(self._full_step, head), visit, state)
         if self._walk.has_partial:
-            state = self._loop(middle, stop, functools.partial(self._partial_step, head), visit, state)
+            state = self._loop(middle, stop, functools.partial(self.partial_step, head), visit, state)
         return state
 
     def _loop(
@@ -153,33 +203,3 @@ class Program:
             return number_of(index + 1), visit(step_at(carry[0]), carry[1])
 
         return lax.fori_loop(first * cuts, stop * cuts, body, (number_of(first * cuts), state))[1]
-
-    def _full_step(self, head: Array, number: Array) -> Step:
-        size = self._walk.size.step
-        tokens = Span(number * size, size, may_overhang=False)  # a ragged tile is never full
-        return Step(tokens, functools.partial(self._leaf, head, tokens), None)
-
-    def _partial_step(self, head: Array, number: Array) -> Step:
-        walk = self._walk
-        tokens = Span(number * walk.size.step, walk.size.step, walk.is_ragged)
-        leaf = functools.partial(self._leaf, head, tokens)
-        allowed = None if self.terms.mask == TRUE else evaluate(self.terms.mask, leaf)
-        if walk.is_ragged:
-            exists = tokens.indices(1, 2) < walk.scope.length(walk.other)
-            allowed = exists if allowed is None else exists & allowed
-        return Step(tokens, leaf, allowed)
-
-    def _leaf(self, head: Array, step_tokens: Span, node: Expr, *indices: Array, as_column: bool = False) -> Array:
-        if node.is_take:
-            return getattr(self._refs, f"table{node.value}")[indices]
-        side = node.value.side if node.op == "feature" else node.op
-        axis, tokens = (0, self.tokens) if side == self._walk.side else (1, step_tokens)
-        if node.op != "feature":
-            return tokens.indices(axis, 2)
-        table = getattr(self._refs, f"{side}_features")  # padded to whole tiles
-        words = read(table, *self._owners(table, head), node.value.number, tokens._replace(may_overhang=False))
-        return jnp.expand_dims(node.value.decode(words), 1 if as_column else 1 - axis)
-
-    def _owners(self, table: Any, head: Array) -> tuple[Any, Any]:
-        """The first two indices of a table of [B or 1, H or 1, ...]."""
-        return self.example if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0

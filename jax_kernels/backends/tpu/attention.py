@@ -17,6 +17,8 @@ from jax_kernels.plan import hidden
 from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
+GATHERS = False
+
 
 def forward(problem: Problem, inputs: Inputs) -> Saved:
     launch = prepare(problem, inputs, is_backward=False)
@@ -37,8 +39,11 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
     )
     cotangents = Cotangents(_blocked(cotangents.d_out, multiple), _statistic(cotangents.d_lse, multiple, 0.0))
     gradients = backward_kernel.backward(launch, blocked, saved, cotangents)
-    pairs = zip(gradients, (inputs.query, inputs.key, inputs.value), strict=True)
-    return Gradients(*(_unblocked(gradient, x.shape, x.dtype) for gradient, x in pairs))
+    pairs = zip(gradients, (inputs.query, inputs.key, inputs.value), strict=False)
+    return Gradients(
+        *(_unblocked(gradient, (problem.scope.batch, *x.shape[1:]), x.dtype) for gradient, x in pairs),
+        operands=tuple(layout.gradient(sums) for layout, sums in zip(launch.learned, gradients[3:], strict=True)),
+    )
 
 
 def _blocked_inputs(inputs: Inputs, launch: Launch) -> Inputs:

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -14,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import matmul
-from jax_kernels.backends.tpu.launch import Block, Launch, like
+from jax_kernels.backends.tpu.launch import Launch, in_hbm, like
 from jax_kernels.backends.tpu.steps import Step, for_each_step, for_each_strip, nth, repeat, started_early
 from jax_kernels.backends.tpu.tiling import CELL
 from jax_kernels.expr.nodes import TRUE
@@ -25,21 +26,26 @@ _LOOKAHEAD = 2
 
 
 def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents) -> list[Array]:
-    """(d_query, d_key, d_value), as `launch` lays arrays out. Over several chunks `d_query` is float32."""
+    """(d_query, d_key, d_value, *the learned biases' sums), as `launch` lays arrays out.
+
+    Over several chunks `d_query` is float32.
+    """
     query, key, value = given.query, given.key, given.value
     per_query = {"query": query, **saved._asdict(), **cotangents._asdict()}
     inputs = {name: launch.per_query(array) for name, array in per_query.items()}
     inputs |= {"key": launch.per_key(key), "value": launch.per_key(value)}
+    key_heads = len(query) // launch.group  # of all examples, also where they share their keys
+    d_key, d_value = (jax.ShapeDtypeStruct((key_heads, *x.shape[1:]), x.dtype) for x in (key, value))
     outputs = {
         "d_query": launch.per_query(like(query, jnp.float32 if launch.is_chunked else None)),
-        "d_key": launch.per_key(like(key)),
-        "d_value": launch.per_key(like(value)),
+        "d_key": launch.per_key(d_key),
+        "d_value": launch.per_key(d_value),
     }
     if launch.is_chunked:
         inputs["d_query_before"] = launch.per_query(jnp.zeros(query.shape, jnp.float32))
         # These two are never read: each launch writes its own chunk.
-        for name, array in (("d_key", key), ("d_value", value)):
-            inputs[f"{name}_before"] = Block(jnp.zeros_like(array), pl.BlockSpec(memory_space=pl.ANY))
+        for name, array in (("d_key", d_key), ("d_value", d_value)):
+            inputs[f"{name}_before"] = in_hbm(jnp.zeros(array.shape, array.dtype))
     scratch = {
         "factor": launch.per_strip_scratch(1),
         "delta": launch.per_strip_scratch(1),
@@ -47,6 +53,10 @@ def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents
         "key_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *key.shape[2:]), jnp.float32),
         "value_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *value.shape[2:]), jnp.float32),
     }
+    for layout in launch.learned:
+        zeros = layout.zeros()
+        inputs[f"{layout.sums}_before"], outputs[layout.sums] = in_hbm(zeros), in_hbm(like(zeros))
+        scratch[f"{layout.sums}_window"] = layout.window(zeros)
     widths = 3 * key.shape[-1] + 2 * value.shape[-1]
     return launch.run(
         _kernel, inputs, outputs, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
@@ -59,7 +69,11 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
     is_last = (stack == pl.num_programs(1) - 1) & (step == pl.num_programs(2) - 1)
     pl.when(is_first)(lambda: repeat(launch.tiling.chunk_tiles, partial(_begin_tile, refs)))
     for_each_strip(launch, partial(_begin_strip, refs))
+    for layout in launch.learned:
+        layout.fetch(refs, layout.sums, launch.place(refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
+    for layout in launch.learned:
+        layout.store(refs, launch.place(refs))
     for_each_strip(launch, partial(_finish_strip, launch, refs))
     pl.when(is_last)(lambda: repeat(launch.tiling.chunk_tiles, partial(_finish_tile, launch, refs)))
 
@@ -95,8 +109,10 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
     def differentiate(step: Step, slot: int, column: int, *scores: Array) -> list[Array]:
         products, d_weights = (x[nth(slot % _TILES_AT_ONCE), nth(column)] for x in scores)
         leaf, allowed = step.leaf(slot, column), step.allowed(slot, column)
-        both = softmax.gradients(terms, leaf, products, allowed, d_weights, *statistics[step][column])
-        return [x.astype(refs.key.dtype) for x in both]
+        cell = softmax.gradients(terms, leaf, products, allowed, d_weights, *statistics[step][column])
+        for bias, pairs in cell.d_biases.items():
+            launch.biases[bias].add(refs, *step.strips[column], step.tiles[slot], pairs)
+        return [x.astype(refs.key.dtype) for x in (cell.weights, cell.d_scores)]
 
     columns = range(len(steps[0].strips))
     parts = [(step, slots) for step in steps for slots in step.slots_by(_TILES_AT_ONCE)]

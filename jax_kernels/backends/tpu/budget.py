@@ -36,6 +36,8 @@ def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[
     # The backward also holds dK and dV, and their float32 sums.
     tile_bytes = feature_bytes + CELL * widths * (4 * load.itemsize + 4 if load.backward else 2 * load.itemsize)
     spills = most_cells(chip, load) * CELL * widths * 2 * load.itemsize**2
+    of_token, of_cell = (row.stack * size for size in _bias_bytes(problem, load))
+    tile_bytes += of_token
     room = vmem_limit(chip) - spills - chip.vmem_bytes // 32
 
     def sizes(is_chunked: bool) -> tuple[int, int]:
@@ -43,17 +45,29 @@ def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[
         result_width = load.width if load.backward else load.v_width
         result_bytes = 4 + (16 if is_chunked else 2 * load.itemsize)  # chunks read and write it in float32
         strip_bytes = CELL * (2 * load.itemsize * read_width + result_bytes * result_width)
-        strip_bytes += feature_bytes + 6 * _REGISTER
-        strips = 1 if needs.bits else min(_MOST_BAND_STRIPS, room // 8 // strip_bytes)
+        strip_bytes += feature_bytes + 6 * _REGISTER + of_token // row.stack
+        strips = 1 if needs.bits or of_cell else min(_MOST_BAND_STRIPS, room // 8 // strip_bytes)
         band_rows = row.abreast * _even_share(row_groups, strips // row.cells)
         band_strips = band_rows * row.strips
-        bit_bytes = 2 * _REGISTER * band_strips if needs.bits else 0
-        in_vmem = (room - row.stack * band_strips * strip_bytes) // (tile_bytes + bit_bytes)
+        pair_bytes = band_strips * (of_cell + (2 * _REGISTER if needs.bits else 0))
+        in_vmem = (room - row.stack * band_strips * strip_bytes) // (tile_bytes + pair_bytes)
         in_smem = chip.smem_bytes // 2 // (2 * 4 * (band_rows + band_strips * needs.words))
         return band_rows, _even_share(tiles, min(in_vmem, in_smem, _MOST_CHUNK_TILES))
 
     band_rows, chunk_tiles = sizes(is_chunked=False)
     return (band_rows, chunk_tiles) if chunk_tiles == tiles else sizes(is_chunked=True)
+
+
+def _bias_bytes(problem: Problem, load: Workload) -> tuple[int, int]:
+    """What one head's biases take for each strip or tile, and for each cell. A token's own value is a feature."""
+    of_token = of_cell = 0
+    for bias in problem.terms.biases:
+        is_summed = bias.is_learned and load.backward
+        if bias.kind == "pair":
+            of_cell += (2 + is_summed) * 4 * CELL * CELL
+        else:
+            of_token += ((bias.kind == "distance") + is_summed) * _REGISTER
+    return of_token, of_cell
 
 
 def _even_share(total: int, most: int) -> int:

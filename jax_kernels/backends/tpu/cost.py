@@ -20,6 +20,7 @@ _COUNTS = (1, 2, 4)  # of strips in a row, and of rows abreast
 _MOST_ROW_CELLS = 8
 _MOST_TILES = 20  # in a step
 _PADDING_CYCLES = 200  # for each strip, to copy the queries into a longer array
+_BIAS_OPERATIONS = 3  # to lay out a bias's cell or sum its gradient; a guess, where the rates are fitted
 # What compiling one cell fewer is worth: a share of the run time, plus cycles of one call.
 _CODE_SHARE, _CODE_CYCLES = 2e-4, 200
 _INTERPRETED_CODE_CYCLES = 1500  # the interpreter spends its time compiling
@@ -78,7 +79,7 @@ def _best_for(
         full, count = (np.concatenate([x, x, x // 2, 2 * x]) for x in (full, count))
         repeats /= 4.5
 
-    always = _operations(terms.modify) + _operations(terms.keep)
+    always = _operations(terms.modify) + _operations(terms.keep) + _BIAS_OPERATIONS * len(terms.biases)
     masking = always + 1 + (2 if needs.bits else _operations(needs.mask))
     sizes = np.arange(min(_MOST_TILES, budget.most_cells(chip, load) // row.cells, chunk_tiles) + 1)
     rates = _RATES[chip.mxu_width, load.backward]

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_kernels.arrays import Array, bytes_of, namespace, pad_to_multiple
-from jax_kernels.backends.tpu import budget, grid, ladder, pair_tables
+from jax_kernels.backends.tpu import biases, budget, grid, ladder, pair_tables
 from jax_kernels.backends.tpu.tiling import CELL, Tiling
 from jax_kernels.expr import features
 from jax_kernels.plan import typical
@@ -43,7 +43,7 @@ class _Place(NamedTuple):
 
 class Launch:
     def __init__(self, problem: Problem, tiling: Tiling, group: int) -> None:
-        self.tiling = tiling
+        self.tiling, self.group = tiling, group
         self.scope = scope = problem.scope
         self.target = problem.target
         self._key_heads = scope.heads // group
@@ -63,6 +63,8 @@ class Launch:
         tables = pair_tables.build(mask, scope, tiling.row.q_tile)
         cut = features.cut([tables.mask, *others], scope, tiling.row.q_multiple, CELL)
         self.terms = problem.terms.with_exprs(*cut.exprs)
+        self.biases = {bias: biases.Layout(bias, scope, tiling) for bias in self.terms.biases}
+        self.learned = [self.biases[bias] for bias in self.terms.learned]
         self._mask_blocks = dict(self._blocks_of_mask(tables, cut))
 
     def per_query(self, array: Any) -> Block:
@@ -71,7 +73,15 @@ class Launch:
 
     def per_key(self, array: Any) -> Block:
         shape = (None, self.tiling.chunk_tiles, *array.shape[2:])
+        if array.shape[0] < self.scope.batch * self._key_heads:  # the examples share it
+            return Block(array, self._spec(shape, lambda at: (lax.rem(at.key_head, self._key_heads), at.chunk, 0, 0)))
         return Block(array, self._spec(shape, lambda at: (at.key_head, at.chunk, 0, 0)))
+
+    def place(self, refs: SimpleNamespace) -> biases.Place:
+        """Inside a kernel, outside its loops."""
+        key_head, stack = pl.program_id(0), pl.program_id(1)
+        first = (lax.rem(key_head, self._key_heads) * self._stacks + stack) * self.tiling.row.stack
+        return biases.Place(lax.div(key_head, self._key_heads), first, refs.band, refs.chunk)
 
     def per_strip_scratch(self, height: int) -> Any:
         return pltpu.VMEM((self.tiling.row.stack, self.tiling.band_strips, height, CELL), jnp.float32)
@@ -91,18 +101,26 @@ class Launch:
 
         With several chunks there is a launch for each, and it updates the outputs in place: for an output
         `x` the input `x_before` gives its first value, and shows the kernel what the last launch left. Within
-        one launch a chip would fetch such a block before it was written.
+        one launch a chip would fetch such a block before it was written. An output that has such an input is
+        updated in place by a lone launch too.
 
         `summed_widths` is that of all the products that the kernel takes for a pair.
         """
         inputs = {**self._mask_blocks, **inputs}
+        read = [layout for layout in self.biases.values() if layout.bias.kind == "distance"]
+        scratch = {**scratch, **{f"{layout.name}_window": layout.window(layout.table) for layout in read}}
         names = [*inputs, *outputs, *scratch]
-        carried = [f"{output}_before" for output in outputs] if self.is_chunked else []
+        updated = [f"{output}_before" for output in outputs]
+        carried = updated if self.is_chunked else []
+        aliases = {3 + names.index(key): i for i, key in enumerate(updated) if key in inputs}
+        is_shared = sums_over_queries and any(layout.is_shared for layout in self.learned)
         estimate = self._estimate([*inputs.values(), *outputs.values()], summed_widths)
 
         def body(chunk: Any, band: Any, sheet: Any, *refs: Any) -> None:
-            named = dict(zip(names, refs, strict=True))
-            kernel(self, SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **named))
+            named = SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **dict(zip(names, refs, strict=True)))
+            for layout in read:
+                layout.fetch(named, layout.name, self.place(named))
+            kernel(self, named)
 
         def one_chunk(before: list[Array], at: grid.Coordinates) -> tuple[list[Array], None]:
             arrays = {key: block.array for key, block in inputs.items()} | dict(zip(carried, before, strict=True))
@@ -117,9 +135,9 @@ class Launch:
                     scratch_shapes=list(scratch.values()),
                 ),
                 out_shape=[like(x) for x in before] or [block.array for block in outputs.values()],
-                input_output_aliases={3 + names.index(key): i for i, key in enumerate(carried)},
+                input_output_aliases=aliases,
                 compiler_params=pltpu.CompilerParams(
-                    dimension_semantics=("parallel", inner, inner),  # type: ignore[arg-type]
+                    dimension_semantics=("arbitrary" if is_shared else "parallel", inner, inner),  # type: ignore[arg-type]
                     vmem_limit_bytes=budget.vmem_limit(self.target.chip),
                     disable_bounds_checks=True,  # the planner writes only valid tiles, whatever the mask holds
                 ),
@@ -132,8 +150,8 @@ class Launch:
         coordinates = self._grid.coordinates
         if self.is_chunked:
             # In whole blocks, since the strict interpreter cannot write a short last block in place.
-            pairs = zip(carried, outputs.values(), strict=True)
-            first = [pad_to_multiple(inputs[key].array, out.spec.block_shape[1], axis=1) for key, out in pairs]
+            pairs = zip(carried, (out.spec.block_shape or (1, 1) for out in outputs.values()), strict=True)
+            first = [pad_to_multiple(inputs[key].array, shape[1], axis=1) for key, shape in pairs]
             results = lax.scan(one_chunk, first, coordinates)[0]
             return [result[:, : block.array.shape[1]] for result, block in zip(results, outputs.values(), strict=True)]
         only = grid.Coordinates(*(x[0] for x in coordinates))
@@ -179,6 +197,12 @@ class Launch:
         if tables.bits is not None:
             shape = (strips, tiles, *tables.bits.shape[4:])
             yield "bits", self._per_group(tables.bits, shape, lambda at: (at.band, at.chunk, 0, 0))
+        for bias, layout in self.biases.items():
+            if bias.kind == "pair":
+                shape = (strips * CELL, tiles * CELL)
+                yield layout.name, self._per_group(layout.table, shape, lambda at: (at.band, at.chunk))
+            elif bias.kind == "distance":
+                yield layout.name, in_hbm(layout.table)
 
     def _features(self, array: Array, count: int, index: Callable[[_Place], Any]) -> Block:
         by_cell = jnp.swapaxes(array.reshape(*array.shape[:3], -1, CELL), 2, 3)
@@ -187,3 +211,8 @@ class Launch:
 
 def like(array: Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, dtype or array.dtype)
+
+
+def in_hbm(array: Any) -> Block:
+    """The grid fetches none of it."""
+    return Block(array, pl.BlockSpec(memory_space=pl.ANY))

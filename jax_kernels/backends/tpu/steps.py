@@ -24,6 +24,7 @@ from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.pair_tables import WORD
 from jax_kernels.backends.tpu.tiling import CELL
 from jax_kernels.expr.nodes import TRUE, Expr, evaluate
+from jax_kernels.problem import Bias
 
 _SHAPE = (CELL, CELL)
 _STRIPS_AT_ONCE = 32
@@ -104,6 +105,8 @@ class Step:
 
     def _leaf(self, slot: int, head: int, strip: int, node: Expr, *args: Array) -> Array:
         """Every leaf has the cell's whole shape, since Mosaic broadcasts no booleans."""
+        if isinstance(node.value, Bias):
+            return self._launch.biases[node.value].read(self._refs, head, self._strips[strip], self.tiles[slot])
         if node.op == "pair" and node.value:
             return self._word_bit(slot, strip, node.value, *args)
         if node.op == "pair":
