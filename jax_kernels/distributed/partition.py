@@ -100,7 +100,7 @@ class Partition:
         return Problem(self._terms, scope, self._target, self._hides_no_key, self.learned)
 
     def give_back(self, inputs: Sequence[Any], gradients: Sequence[Array], shard: Array) -> list[Array]:
-        """Inside `shard_map`, from the gradients of the problem's learned tables to those of its share of `inputs()`."""
+        """Inside `shard_map`, from the gradients of the learned tables to those of its share of `inputs()`."""
         results = []
         for number, gradient in zip(self.learned, gradients, strict=True):
             piece, like = self._slices[number], inputs[number].astype(jnp.float32)

@@ -60,6 +60,7 @@ def read(ref: Any, *where: Any, padding: float = 0) -> Array:
     index, inside = _access(ref, where)
     if inside is None:
         return ref[index]
+    index = tuple(jnp.int32(at) if isinstance(at, int) else at for at in index)  # the interpreter needs that here
     return pltriton.load(ref.at[index], mask=inside, other=jnp.full(inside.shape, padding, ref.dtype))
 
 
