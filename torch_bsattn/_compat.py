@@ -66,6 +66,23 @@ def writes_to(tensor: Tensor) -> int:
     return tensor._version
 
 
+def ragged_axis(nested: Any) -> int:
+    """Of a jagged tensor. Under torch.compile, nothing in its shape tells that axis from a dynamic one."""
+    return nested._ragged_idx  # type: ignore[no-any-return]
+
+
+def nested_like(nested: Any, values: Tensor) -> Tensor:
+    """A jagged tensor of the same sequences. The extreme lengths, where known, spare later operations a read."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        nested.offsets(),
+        nested.lengths(),
+        ragged_axis(nested),
+        nested._maybe_min_seqlen,
+        nested._maybe_max_seqlen,
+    )
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Inside, tensors have values, even under a tracer or vmap."""

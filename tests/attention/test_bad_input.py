@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 import torch_bsattn as bsa
 from jax_kernels import limits
@@ -24,19 +25,26 @@ def ids(*shape, **options):
 LONG = {"query": x(1, 1, 3000, 16), "key": x(1, 1, 3000, 16), "value": x(1, 1, 3000, 16)}
 CALLS = [
     ({"query": [1.0]}, TypeError, "query is a list"),
-    ({"key": x(4, 8, 16)}, ValueError, r"key has shape \[4, 8, 16\]; pass 4 axes"),
+    ({"key": x(16)}, ValueError, r"key has shape \[16\]; pass 2 axes or more"),
+    ({"query": x(5, 3, 4, 8, 16)}, ValueError, "key has batch size 2 but query has 3 on axis -4"),
+    ({"value": x(2, 2, 8, 16)}, ValueError, r"and value \[2, 2, 8, 16\]"),
     ({"key": x().contiguous().to_sparse()}, TypeError, "nested or sparse"),
     ({"query": x(dtype=torch.float64)}, TypeError, "float64; convert it to float32"),
     ({"value": x(dtype=torch.bfloat16)}, TypeError, "bfloat16 but query has torch.float32"),
     ({"key": x(device="meta")}, ValueError, "key is on meta but query is on cpu"),
-    ({"value": x(2, 4, 9, 16)}, ValueError, "same batch size, heads and length"),
+    ({"value": x(2, 4, 9, 16)}, ValueError, "same heads and length"),
     ({"query": x(3, 4, 8, 16)}, ValueError, "batch size 2 but query has 3"),
     ({"query": x(2, 4, 8, 32)}, ValueError, "head width 16 but query has 32"),
-    ({"value": x(2, 4, 8, 257)}, ValueError, "head width 257; pass 1 to 256"),
+    ({"value": x(2, 4, 8, 577)}, ValueError, "head width 577; pass 1 to 576"),
     ({"query": x(2, 6, 8, 16), "enable_gqa": True}, ValueError, "does not divide query's 6.*1, 2, 3, 6"),
     ({"query": x(2, 8, 8, 16)}, ValueError, "pass enable_gqa=True"),
     ({"query": x(2, 4, limits.MAX_LENGTH + 1, 16)}, ValueError, "past the limit"),
-    ({"attn_mask": x(8, 8)}, TypeError, "additive masks are not supported"),
+    ({"attn_mask": x(8, 8, dtype=torch.float64)}, TypeError, "attn_mask has dtype torch.float64.*to float32"),
+    ({"attn_mask": x(8, 8, dtype=torch.bfloat16)}, TypeError, "attn_mask has dtype torch.bfloat16 but query"),
+    ({"attn_mask": x(2, 8)}, ValueError, r"shape \[2, 8\]; pass one that broadcasts to \[2, 4, 8, 8\]"),
+    ({"attn_mask": x(8, 8, device="meta")}, ValueError, "attn_mask is on meta"),
+    ({"attn_mask": flags(3, 2, 1, 8, 8)}, ValueError, r"broadcasts to \[2, H, Lq, Lkv\]"),
+    ({"attn_mask": causal_lower_right(4, 8)}, ValueError, "causal_lower_right covers 4 queries but the call has 8"),
     ({"attn_mask": ids(8, 8)}, TypeError, r"int64 but must be bool; convert it with `.bool\(\)`"),
     ({"attn_mask": flags(2, 8)}, ValueError, r"2 queries but the call has 8.*masks.key_padding"),
     ({"attn_mask": "causal"}, TypeError, "attn_mask is a str"),
@@ -86,6 +94,8 @@ BUILDS = [
     (lambda: masks.causal() & 3, TypeError, "int"),
     (lambda: masks.causal().to_dense(1, 1, -1, 4), ValueError, "q_len is -1"),
     (lambda: bsa.BlockSparseAttention(backend="tpu"), ValueError, "'tpu'; pass one of"),
+    (lambda: bsa.BlockSparseAttention(x(8, 8, requires_grad=True)), ValueError, "pass it to `forward`"),
+    (lambda: bsa.BlockSparseAttention(x(8, 8, dtype=torch.float64)), TypeError, "float64; convert it"),
     (lambda: bsa.BlockSparseAttention(score_mod=3.0), TypeError, "score_mod is a float"),
 ]
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from torch import Tensor
 
 from torch_bsattn import _checks
-from torch_bsattn._attention import dispatch, placements
-from torch_bsattn._mask.conversions import AnyMask, as_mask
+from torch_bsattn._attention import nested, placements, shapes
+from torch_bsattn._mask.conversions import AnyMask
 from torch_bsattn._mask.conversions import intersect as intersect
 
 
@@ -60,11 +60,13 @@ def block_sparse_attention(
     """`scaled_dot_product_attention`, exact per element, at the cost of the mask's non-empty tiles.
 
     Args:
-        query: [B, H, Lq, D], in float32, bfloat16 or float16.
-        key: [B, Hkv, Lkv, D].
+        query: [B, H, Lq, D], in float32, bfloat16 or float16. There may be more leading axes or fewer, and they
+            broadcast. Query, key and value may also be jagged nested tensors.
+        key: [B, Hkv, Lkv, D]. With a batch size of 1 it serves every example, without a copy.
         value: [B, Hkv, Lkv, Dv].
-        attn_mask: a `Mask`, a FlexAttention `BlockMask` or a bool tensor. True means attend. A query with no
-            key gives 0.
+        attn_mask: a `Mask`, a FlexAttention `BlockMask`, a causal object of `torch.nn.attention.bias`, or a tensor
+            that broadcasts to [B, H, Lq, Lkv]. In a bool one, True means attend. A float one is added to the scores
+            after `score_mod`, and may require a gradient; a pair at -inf does not attend. A query with no key gives 0.
         dropout_p: the share of attention weights to drop, whether or not gradients are on.
         is_causal: also require `kv <= q`, counted from the upper left. To decode, use `Mask.shift`.
         scale: of the scores; `D ** -0.5` by default.
@@ -80,14 +82,13 @@ def block_sparse_attention(
             where its name says, such as "data", "model" or "sequence".
 
     Returns:
-        The output [B, H, Lq, Dv], or (output, lse).
+        The output [B, H, Lq, Dv], whose axes lie in memory in the order of the query's, or (output, lse).
     """
-    _checks.flag("return_lse", return_lse)
-    results = dispatch.attend(
+    return attend_under(
+        (attn_mask,),
         query,
         key,
         value,
-        mask=as_mask(attn_mask),
         dropout_p=dropout_p,
         is_causal=is_causal,
         scale=scale,
@@ -95,8 +96,26 @@ def block_sparse_attention(
         softcap=softcap,
         sinks=sinks,
         score_mod=score_mod,
+        return_lse=return_lse,
         backend=backend,
         mesh=mesh,
         partition_spec=partition_spec,
     )
-    return (results.out, results.lse) if return_lse else results.out
+
+
+def attend_under(
+    attn_masks: tuple[AnyMask | None, ...],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    is_causal: bool,
+    return_lse: bool,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`block_sparse_attention` under several masks, which are never combined into a larger tensor."""
+    _checks.flag("return_lse", return_lse)
+    is_nested = any([isinstance(x, Tensor) and x.is_nested for x in (query, key, value)])  # noqa: C419 - dynamo
+    attend = nested.attend if is_nested else shapes.attend
+    out, lse = attend(query, key, value, attn_masks, is_causal=_checks.flag("is_causal", is_causal), **options)
+    return (out, lse) if return_lse else out

@@ -26,7 +26,8 @@ def attend(
     value: Tensor,
     *,
     mask: Mask | None,
-    bias: Tensor | None = None,
+    bias: Tensor | tuple[Tensor, ...] | None = None,
+    batch_axes: tuple[int, ...] = (),
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -38,12 +39,17 @@ def attend(
     mesh: Any = None,
     partition_spec: placements.PartitionSpec | None = None,
 ) -> Results:
-    """The options are `block_sparse_attention`'s. `bias` is its float `attn_mask`. The results are contiguous."""
+    """The options are `block_sparse_attention`'s. The results are contiguous.
+
+    `bias` is a float `attn_mask`, or several. It broadcasts to `batch_axes`, if those were merged into the batch.
+    """
     query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
     sizes = validation.check_inputs(query, key, value, _checks.flag("enable_gqa", enable_gqa))
     scale, softcap, dropout_p = validation.check_numbers(scale, softcap, dropout_p)
     _checks.backend(backend)
-    placement = placements.place(mesh, partition_spec, query, key)
+    placement, batch_shards = placements.place(mesh, partition_spec, query, key)
+    if batch_shards > 1 and key.shape[0] != sizes.batch:
+        key, value = key.expand(sizes.batch, -1, -1, -1), value.expand(sizes.batch, -1, -1, -1)
     if sinks is not None:
         validation.check_sinks(sinks, query)
         sinks = sinks.float()
@@ -55,11 +61,11 @@ def attend(
         mod_source, of_mod = record.score_mod(
             score_mod, query.device, _needs_gradient(query, key) or _compat.is_exporting()
         )
-    if bias is not None:
-        bias = _checks.dense_tensor("attn_mask", bias)
-        bias = _autocast("attn_mask", bias if _needs_gradient(bias) else without_repeats(bias))
-        validation.check_bias(bias, query)
-        finite, term, operand = from_bias(bias, len(of_mod))
+    for table in () if bias is None else bias if isinstance(bias, tuple) else (bias,):
+        validation.check_bias_shape(_checks.dense_tensor("attn_mask", table), sizes, batch_axes)
+        table = _autocast("attn_mask", shared_once(table, table.dim()))
+        validation.check_bias_dtype(table, query)
+        finite, term, operand = from_bias(table, len(of_mod), batch_axes)
         mask, mod_source, of_mod = intersect(mask, finite), syntax.apply("add", mod_source, term), (*of_mod, operand)
     mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, mask._operands)
     operands = _snapshots(of_mask, of_mod, sizes, query.device)
@@ -81,6 +87,14 @@ def attend(
         # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
         return Results(*Attention.forward(tuple(static), *tensors))
     return Results(*_transports.apply(Attention, query.device, tuple(static), *tensors))
+
+
+def shared_once(tensor: Tensor, axes: int) -> Tensor:
+    """Those of its first axes that `expand` made go back to size 1, where that changes no result.
+
+    Each repeat has a gradient of its own, and an exported program may later be given other strides.
+    """
+    return tensor if _needs_gradient(tensor) or _compat.is_exporting() else without_repeats(tensor, axes)
 
 
 def _snapshots(

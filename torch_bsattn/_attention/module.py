@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from torch_bsattn import _checks, _compat
 from torch_bsattn._attention import placements, validation
-from torch_bsattn._attention.calls import block_sparse_attention
-from torch_bsattn._mask.conversions import AnyMask, as_mask, intersect
+from torch_bsattn._attention.calls import attend_under
+from torch_bsattn._mask.conversions import AnyMask, as_mask, is_bias
 from torch_bsattn._mask.flex import record
+from torch_bsattn._mask.mask import Mask
 
 
 class BlockSparseAttention(_compat.MovableModule):
     """`block_sparse_attention` with its options fixed. It has no parameters and an empty `state_dict`.
 
-    A mask given to `forward` is and-ed with the one given here. Dropout is off in `eval()`.
+    A mask given to `forward` holds together with the one given here: pairs must pass both, and float masks add up.
+    A float mask given here is frozen; pass a learned one to `forward`. Dropout is off in `eval()`.
     """
 
     __module__ = "torch_bsattn"  # so that a pickle names it as users do
@@ -41,7 +44,7 @@ class BlockSparseAttention(_compat.MovableModule):
         placements.check_arguments(mesh, partition_spec)
         if score_mod is not None:
             record.check_function("score_mod", score_mod)
-        self.attn_mask = as_mask(attn_mask)
+        self.attn_mask = _kept(attn_mask)
         self.scale, self.softcap, self.dropout_p = validation.check_numbers(scale, softcap, dropout_p)
         self.is_causal = _checks.flag("is_causal", is_causal)
         self.enable_gqa = _checks.flag("enable_gqa", enable_gqa)
@@ -75,13 +78,13 @@ class BlockSparseAttention(_compat.MovableModule):
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The arguments and the result are those of `block_sparse_attention`."""
-        return block_sparse_attention(
+        return attend_under(
+            (self.attn_mask, attn_mask),
             query,
             key,
             value,
-            intersect(as_mask(self.attn_mask), as_mask(attn_mask)),
-            self.dropout_p if self.training else 0.0,
-            self.is_causal,
+            dropout_p=self.dropout_p if self.training else 0.0,
+            is_causal=self.is_causal,
             scale=self.scale,
             enable_gqa=self.enable_gqa,
             softcap=self.softcap,
@@ -106,7 +109,11 @@ class BlockSparseAttention(_compat.MovableModule):
             "partition_spec",
         )
         values = ((name, getattr(self, name)) for name in names)
-        return ", ".join(f"{name}={value!r}" for name, value in values if value not in (None, False, "auto"))
+        return ", ".join(
+            f"{name}=Tensor({list(value.shape)})" if isinstance(value, Tensor) else f"{name}={value!r}"
+            for name, value in values
+            if isinstance(value, Tensor) or value not in (None, False, "auto")
+        )
 
     def _move_own_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         """The mask's tensors follow the module's device, but never its dtype, and never lose their values."""
@@ -115,5 +122,21 @@ class BlockSparseAttention(_compat.MovableModule):
             device = convert(tensor.new_empty(0)).device
             return tensor if device.type == "meta" else tensor.to(device)
 
-        if (mask := as_mask(self.attn_mask)) is not None:
-            self.attn_mask = mask._moved(follow)
+        if not isinstance(self.attn_mask, nn.Parameter) and (mask := _kept(self.attn_mask)) is not None:
+            self.attn_mask = follow(mask) if isinstance(mask, Tensor) else mask._moved(follow)
+
+
+def _kept(attn_mask: AnyMask | None) -> Mask | Tensor | None:
+    """A tensor stays one if it is added to the scores, or if only the call can say how its batch broadcasts."""
+    if not isinstance(attn_mask, Tensor):
+        return as_mask(attn_mask)
+    if not is_bias(attn_mask):
+        return attn_mask if attn_mask.dtype == torch.bool and attn_mask.dim() > 4 else as_mask(attn_mask)
+    if _checks.dense_tensor("attn_mask", attn_mask).dtype not in _checks.FLOATS:
+        raise TypeError(f"attn_mask has dtype {attn_mask.dtype}; convert it to float32, bfloat16 or float16.")
+    if attn_mask.requires_grad:
+        raise ValueError(
+            "attn_mask requires a gradient, but this module has no parameters; keep a learned bias in your own "
+            "module and pass it to `forward`, or detach it."
+        )
+    return attn_mask.detach()  # a frozen Parameter would else enter the state_dict

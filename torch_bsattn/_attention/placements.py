@@ -38,13 +38,13 @@ def check_arguments(mesh: Any, partition_spec: Any) -> None:
         raise ValueError(f"partition_spec has {len(partition_spec)} entries; pass 4, {_SPEC}.")
 
 
-def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: Tensor) -> str:
-    """Text for `read`, which can cross a custom op; "" for a call on one device."""
+def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: Tensor) -> tuple[str, int]:
+    """(text for `read`, which can cross a custom op and is "" for a call on one device; the shards of the batch)."""
     if mesh is None and partition_spec is None and not _transports.can_shard(query.device.type):
-        return ""
+        return "", 1
     check_arguments(mesh, partition_spec)
     if query.device.type == "meta":
-        return ""
+        return "", 1
     if not _transports.can_shard(query.device.type):
         raise ValueError(
             f"mesh and partition_spec are for torch_xla's SPMD, but query is on {query.device}; "
@@ -54,13 +54,13 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
     placement, counts, spec = _resolve(query.device, *given, partition_spec)
     for name, tensor in (("query", query), ("key", key)):
         for axis, what in enumerate(("a batch of {}", "{} heads", "{} tokens")):
-            if tensor.shape[axis] % counts[axis]:
+            if tensor.shape[axis] % counts[axis] and (name, axis) != ("key", 0):  # that is the query's, or 1
                 raise ValueError(
                     f"{name} has {what.format(tensor.shape[axis])}, which {spec} cannot divide among "
                     f"{counts[axis]} shards; pass a multiple of {counts[axis]}, or a partition_spec that "
                     "puts those mesh axes elsewhere."
                 )
-    return placement
+    return placement, counts[0]
 
 
 @functools.lru_cache(64)

@@ -43,8 +43,8 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
             f"key has shape {list(key.shape)} and value {list(value.shape)}; "
             "pass the same batch size, heads and length in both."
         )
-    if key.shape[0] != batch:
-        raise ValueError(f"key has batch size {key.shape[0]} but query has {batch}; expand key and value to {batch}.")
+    if key.shape[0] != 1 and key.shape[0] != batch:
+        raise ValueError(f"key has batch size {key.shape[0]} but query has {batch}; pass {batch}, or 1 to share it.")
     if key.shape[3] != width:
         raise ValueError(f"key has head width {key.shape[3]} but query has {width}; pass the same width in both.")
     if key.shape[1] != heads:
@@ -81,15 +81,21 @@ def _check_groups(heads: int, kv_heads: int, enable_gqa: bool) -> None:
         raise ValueError(f"key has {kv_heads} heads but query has {heads}; pass enable_gqa=True to share them.")
 
 
-def check_bias(bias: Tensor, query: Tensor) -> None:
-    """The dtypes are those that `scaled_dot_product_attention` takes."""
+def check_bias_shape(bias: Tensor, sizes: Sizes, batch_axes: tuple[int, ...]) -> None:
+    wanted = (*(batch_axes or (sizes.batch,)), sizes.heads, sizes.q_len, sizes.kv_len)
+    for axis in range(1, bias.dim() + 1):
+        if bias.shape[-axis] != 1 and (axis > len(wanted) or bias.shape[-axis] != wanted[-axis]):
+            raise ValueError(
+                f"attn_mask has shape {list(bias.shape)}; pass one that broadcasts to {list(wanted)}, "
+                "which is [batch, heads, queries, keys]."
+            )
+
+
+def check_bias_dtype(bias: Tensor, query: Tensor) -> None:
+    """Those that `scaled_dot_product_attention` takes."""
     if bias.dtype not in (torch.float32, query.dtype):
-        raise TypeError(
-            f"attn_mask has dtype {bias.dtype} but query has {query.dtype}; convert it to the query's dtype or to "
-            "float32, or pass a bool tensor."
-        )
-    if bias.dim() > 4:
-        raise ValueError(f"attn_mask has shape {list(bias.shape)}; pass one that broadcasts to [B, H, Lq, Lkv].")
+        remedy = "float32" if query.dtype == torch.float32 else "the query's dtype or to float32"
+        raise TypeError(f"attn_mask has dtype {bias.dtype} but query has {query.dtype}; convert it to {remedy}.")
 
 
 def check_sinks(sinks: Tensor, query: Tensor) -> None:

@@ -74,9 +74,12 @@ def _as_block_numbers(indices: Tensor) -> Tensor:
     return as_int64(indices).clamp(-1, MAX_LENGTH).to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def without_repeats(dense: Tensor) -> Tensor:
-    """An axis that `expand` made goes back to size 1, so that padding spread over the queries costs no more."""
-    for axis in range(dense.dim()):
+def without_repeats(dense: Tensor, axes: int | None = None) -> Tensor:
+    """An axis that `expand` made goes back to size 1, so that padding spread over the queries costs no more.
+
+    `axes` limits that to the first so many.
+    """
+    for axis in range(dense.dim() if axes is None else axes):
         if dense.stride(axis) == 0 and dense.shape[axis] > 1:
             dense = dense.narrow(axis, 0, 1)
     return dense
@@ -86,7 +89,7 @@ def without_repeats(dense: Tensor) -> Tensor:
 CONVERSIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "copy": _copied,
     "dense": lambda dense: _copied(without_repeats(dense)),
-    "as it is": lambda bias: bias,  # too large to copy; autograd notices a change before the backward
+    "as it is": lambda bias: bias,  # a float mask is too large to copy; autograd notices a change before the backward
     "one word": _as_one_word,
     "two words": _as_two_words,
     "offsets": _as_offsets,
