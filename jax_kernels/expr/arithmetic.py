@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_kernels.expr import floats, integers, nodes
+from jax_kernels.expr import floats, integers, nodes, special
 from jax_kernels.expr.integers import LIMB
 from jax_kernels.expr.nodes import Expr, within
 from jax_kernels.expr.typed import (
@@ -26,8 +26,9 @@ from jax_kernels.expr.typed import (
 )
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-_STEEP = ("sqrt", "pow", "div", "log", "log2", "log10", "log1p")  # their slope is infinite somewhere
-_APPROXIMATE = ("exp", "log", "log2", "log10", "log1p", "pow", "tanh")  # in float64
+# Their slope is infinite somewhere.
+_STEEP = ("sqrt", "pow", "div", "log", "log2", "log10", "log1p", "asin", "acos", "acosh", "atanh", "erfinv", "ndtri")
+_APPROXIMATE = ("exp", "log", "log2", "log10", "log1p", "pow", "tanh", *special.FUNCTIONS)  # in float64
 
 
 def constant(value: Any, dtype: np.dtype[Any]) -> Typed:
@@ -100,6 +101,8 @@ class Arithmetic:
 
     def _exactly(self, op: str, args: list[Typed], plain: Typed) -> Typed:
         dtype = args[0].dtype
+        if op in special.FUNCTIONS and not (dtype == FLOAT64 and self.is_at_edge):  # they have no precise form
+            return plain
         if dtype == FLOAT64 and not self.is_replayable and not (self.is_at_edge and op in _APPROXIMATE):
             return floats.in_float64(op, *args)
         if dtype != FLOAT32:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jax_kernels.arrays import Array
-from jax_kernels.expr import precise
+from jax_kernels.expr import precise, special
 
 _READS = {name: (name,) for name in ("b", "h", "q", "kv", "score", "take", "learned")} | {"pair": ("q", "kv")}
 MARKS = ("within", "learned")  # identities, which only the front end reads
@@ -142,19 +142,6 @@ def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
     return visit(expr)
 
 
-def for_reverse_mode(expr: Expr) -> Expr:
-    """Without "flat_with", which cannot be transposed. It only makes the forward mode do what the reverse does."""
-    done: dict[Expr, Expr] = {}
-
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            args = tuple(map(visit, node.args))
-            done[node] = args[0] if node.op == "flat_with" else Expr(node.op, args, node.value)
-        return done[node]
-
-    return visit(expr)
-
-
 def _is_bool(x: Array) -> bool:
     return x.dtype == np.bool_
 
@@ -264,6 +251,8 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "sqrt": _named("sqrt"),
     "pow": _named("power"),
     "floor": _named("floor"),
+    **{name: lambda xp, *args, name=name: special.FUNCTIONS[name](*args) for name in special.FUNCTIONS},
+    "is_negative": lambda xp, x: special.is_negative(x),
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
     "within": lambda xp, x, low, high: x,  # a promise, for `ranges`

@@ -6,6 +6,7 @@ the whole range. Arrays of Python's ints, which never wrap, serve for the values
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
@@ -150,6 +151,14 @@ def _to_int(xp: Any, a: Interval) -> Interval:
     return _only_if(xp, (a.low > -_SAFE) & (a.high < _SAFE), cast) if a.low.dtype == np.float32 else cast
 
 
+def _at_most_of_size(size: float) -> Callable[..., Interval]:
+    def bound(xp: Any, *args: Interval) -> Interval:
+        is_finite = functools.reduce(xp.logical_and, [xp.isfinite(end) for arg in args for end in arg])
+        return _only_if(xp, is_finite, Interval(np.float32(-size), np.float32(size)))
+
+    return bound
+
+
 def _unequal(xp: Any, a: Interval, b: Interval) -> Interval:
     return _not(xp, _equal(xp, a, b))
 
@@ -169,6 +178,8 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
     **{op: _rising(op) for op in ("min", "max", "floor", "to_float", "kept")},
     **{op: _rising(op) for op in ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh")},  # inexact, so in no mask
     **{op: _bitwise(op, _rising(op)) for op in ("and", "or")},
+    **dict.fromkeys(("sin", "cos", "erf"), _at_most_of_size(1)),
+    "atan2": _at_most_of_size(np.pi),
     "xor": _bitwise("xor", _unequal),
     "shl": _shift_left,
     "not": _not,
@@ -188,6 +199,8 @@ def bound(xp: Any, op: str, *args: Interval | None) -> Interval | None:
         return Interval(xp.maximum(x.low, low.low), xp.minimum(x.high, high.high))  # type: ignore[union-attr]
     if op in ("limb0", "learned", "with_slope", "flat_with", "narrowed"):  # to within a rounding
         return args[0]
+    if op == "is_negative":
+        return MAYBE
     op, args = (op[len("float64_") :], args[::3]) if op.startswith("float64_") else (op.removeprefix("rounded_"), args)
     if any(arg is None for arg in args):
         return MAYBE if op in _TESTS else None

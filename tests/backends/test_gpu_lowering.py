@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax_kernels import attention, matmul
-from jax_kernels.expr import precise
+from jax_kernels.expr import precise, special
 from jax_kernels.expr.nodes import OPERATIONS
 from jax_kernels.target import Target
 from tests.support.gpu_compile import SHARED_BYTES, compile_for, lower, shared_bytes
@@ -111,6 +111,10 @@ def test_every_operation_of_a_mask_or_a_score_mod():
         reals = [real] * (function.__code__.co_argcount - 1)
         limbs = [f"float64_{op}", *(limb for x in reals for limb in (x, 0.0, 0.0))]
         rounded = ["add", rounded, ["add", [f"rounded_{op}", *reals], [f"limb{number % 3}", limbs]]]
+    for op in special.FUNCTIONS:
+        args = ["score", real] if op in ("atan2", "hypot") else [["learned", "score"]]
+        rounded = ["add", rounded, [op, *args]]
+    rounded = ["where", ["is_negative", real], rounded, "score"]
     for op in ("eq", "ne", "lt", "gt", "ge"):
         truth = ["or", truth, [op, ["neg", ["abs", whole]], ["to_int", real]]]
     mask = ["where", ["ne", ["within", distance, -15, 15], 0], ["and", truth, ["not", CAUSAL]], ["eq", truth, True]]

@@ -122,7 +122,7 @@ def test_a_compiled_function_follows_its_python_numbers():
     ("score_mod", "error", "message"),
     [
         (lambda s, b, h, q, kv: s + torch.ones(128)[s.long()], ValueError, "an index that depends on the score"),
-        (lambda s, b, h, q, kv: torch.lgamma(s) + 1, ValueError, "needs lgamma"),
+        (lambda s, b, h, q, kv: torch.i0(s) + 1, ValueError, "needs i0"),
         (lambda s, b, h, q, kv: s + TIME[b, q] * TIME[b, kv], ValueError, r"int64.*\.int\(\)"),
         (lambda s, b, h, q, kv: s if q > kv else -s, TypeError, "score_mod.*control flow"),
         (lambda s, b, h, q, kv: s + SLOPES, ValueError, r"returns shape \[2\]"),

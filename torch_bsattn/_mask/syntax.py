@@ -126,6 +126,11 @@ def counts_key_blocks(source: str) -> bool:
     return not _words(source).isdisjoint(("bigbird", "listed"))
 
 
+def is_of_positions(source: str) -> bool:
+    """Whether it reads no table and no score."""
+    return _words(source).isdisjoint(("take", "size", "at", "score", *_FUNCTIONS))
+
+
 def has_functions(source: str) -> bool:
     return not _words(source).isdisjoint(_FUNCTIONS)
 

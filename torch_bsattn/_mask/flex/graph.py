@@ -43,6 +43,9 @@ class Graph:
         for node in self.nodes[len(blanks) :]:
             self.reads[node] = frozenset().union(*(self.reads[used] for used in node.all_input_nodes))
 
+    def is_pairwise(self, node: fx.Node) -> bool:
+        return "score" in self.reads[node] or {"q", "kv"} <= self.reads[node]
+
     def needed(self, last: fx.Node) -> list[fx.Node]:
         """The nodes that this one takes, in order, and itself."""
         wanted = {last}
@@ -92,6 +95,8 @@ def call(node: Any, value_of: Any, device: torch.device) -> Any:
     kwargs = {**kwargs, "device": device} if "device" in kwargs else dict(kwargs)
     if node.target is aten.index.Tensor:
         return _clamped_index(*args)
+    if node.target is aten.embedding.default:  # without its wish for a sparse gradient
+        args = args[:3]
     if rules.name_of(node) in ("view", "unsafe_view") and isinstance(args[1], list):  # vmap changes strides
         return args[0].reshape(args[1])
     if not isinstance(example(node), Tensor) or rules.name_of(node) == "getitem":

@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from jax_kernels.expr import nodes
+from jax_kernels.expr.parse import Reader
+from jax_kernels.expr.scope import Scope
 from jax_kernels.expr.typed import Unsupported
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 from torch_bsattn import _compat
@@ -55,7 +58,7 @@ class _Plan(NamedTuple):
 def lower(
     sources: Sequence[str], operands: list[Tensor], sizes: Sizes, device: torch.device
 ) -> tuple[Sequence[str], list[Tensor]]:
-    """The sources share the operands. Those keep their numbers, and the tables follow them."""
+    """The sources share the operands. Those keep their numbers, and the tables follow them. Masks come first."""
     if not any(map(syntax.has_functions, sources)):
         return sources, operands
     return lower_with_gradients(sources, operands, (), sizes, device)[:2]
@@ -129,6 +132,7 @@ def _planned(
 ) -> _Plan:
     wanted: list[_Wanted] = []
     captured: set[int] = set()
+    lowered: list[str] = []
 
     def function(kind: str, text: str, first: int, moves: Sequence[Move]) -> str:
         own = forms[first : first + len(script.ranks(text))]
@@ -153,9 +157,16 @@ def _planned(
                 source = syntax.spans(_ANY_LENGTH if is_guarded else min(read.covered, _ANY_LENGTH), source)
             elif read.position not in moved and not is_guarded:
                 overruns.check(kind, read, translation.result, sizes, "q" in moved)
+        if kind == "score_mod" and not moves and all(map(syntax.is_of_positions, lowered)):
+            reader = Reader(Scope(*sizes), ())
+            mask = functools.reduce(functools.partial(nodes.apply, "and"), map(reader.read, lowered), nodes.TRUE)
+            for pair_read in set(translation.pair_reads):
+                overruns.check_pairs(pair_read, translation.result, mask, sizes)
         return source
 
-    return _Plan([script.apart(syntax.without_functions, source, function) for source in sources], wanted, captured)
+    for source in sources:
+        lowered.append(script.apart(syntax.without_functions, source, function))
+    return _Plan(lowered, wanted, captured)
 
 
 def _translated(kind: str, traced: graph.Graph, ends: dict[str, tuple[int, int]], flowing: set[fx.Node]) -> Translation:
@@ -164,8 +175,8 @@ def _translated(kind: str, traced: graph.Graph, ends: dict[str, tuple[int, int]]
     except Unsupported as cause:
         raise ValueError(
             f"the {kind} needs {cause} for each pair of query and key, which the kernels cannot do. Apply it "
-            "to the query's and the key's side apart, as in `f(a[q_idx]) * g(b[kv_idx])`, or use arithmetic, "
-            "comparisons, where, clamp, exp, log, pow, sqrt and tanh; `.int()` or `.float()` narrows an int64."
+            "to the query's and the key's side apart, as in `f(a[q_idx]) * g(b[kv_idx])`, or index a table "
+            "that is computed outside, as in `table[q_idx - kv_idx]`; `.int()` or `.float()` narrows an int64."
         ) from None
     return Translation(traced, False, ends, flowing, frozen.too_deep) if flowing else frozen
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_kernels.expr import ranges
+from jax_kernels.expr import integers, ranges
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.ranges import Interval
 from torch_bsattn._mask.flex.script import POSITIONS
@@ -36,12 +36,45 @@ class Read(NamedTuple):
         return any(limit is None or self.covered - self.block <= limit <= self.covered for limit in own)
 
 
+class PairRead(NamedTuple):
+    """An axis of `size` is read for each pair, at `index`, to which a negative one has been wrapped."""
+
+    index: Expr  # type: ignore[assignment]
+    size: int
+
+
+def check_pairs(read: PairRead, result: Expr, mask: Expr, sizes: Sizes) -> None:
+    """Raises if the positions alone show that a pair which attends reads outside the table.
+
+    It tries the first and the last row and column, which have every distance.
+    """
+    low, high = integers.ends(read.index)
+    is_exact = read.index.is_static and all(node.op != "to_int" for node in read.index.walk())
+    if (low >= 0 and high < read.size) or not is_exact or read.index.reads <= {"q"} or read.index.reads <= {"kv"}:
+        return
+    whole = dict(zip(POSITIONS, (np.arange(size, dtype=np.int32) for size in sizes), strict=True))
+    for side in ("q", "kv") if all(sizes) else ():
+        axes = [whole[name] if name == side else np.unique(whole[name][[0, -1]]) for name in POSITIONS]
+        positions = dict(zip(POSITIONS, np.ix_(*axes), strict=True))
+        known = _known(positions)
+        index, attends = (ranges.over(x, lambda _: None, known) for x in (read.index, mask))
+        if index is None or attends is None:
+            return
+        is_outside = ((index.high < 0) | (index.low >= read.size)) & attends.low
+        if is_outside.any() and (is_outside := is_outside & _may_depend(result, read.index, positions)).any():
+            q, kv, at = (np.broadcast_to(x, is_outside.shape)[is_outside][0] for x in (*np.ix_(*axes)[2:], index.low))
+            raise ValueError(
+                f"the score_mod indexes an axis of size {read.size} at {at - read.size * (at < 0)}, for query {q} and "
+                f"key {kv}; capture a table that covers every pair which attends, or clamp the index."
+            )
+
+
 def check(kind: str, read: Read, result: Expr, sizes: Sizes, is_shifted: bool) -> None:
     length, counted = sizes[POSITIONS.index(read.position)], _COUNTED[read.position]
     if read.covered >= length or (read.size == 1 and read.position in ("b", "h")):
         return
     rows = max(sizes.q_len, sizes.kv_len) if is_shifted else sizes.q_len
-    if _may_depend(result, read.index, _samples(read, sizes._replace(q_len=rows))):
+    if _may_depend(result, read.index, _samples(read, sizes._replace(q_len=rows))).any():
         raise ValueError(
             f"the {kind} indexes a tensor that covers {read.covered} {counted} but the call has {length}; capture "
             f"one for {length} {counted}, or clamp the index."
@@ -60,9 +93,13 @@ def _samples(read: Read, sizes: Sizes) -> dict[str, np.ndarray]:
     return dict(zip(POSITIONS, np.ix_(*axes), strict=True))
 
 
-def _may_depend(result: Expr, index: Expr, positions: dict[str, np.ndarray]) -> bool:
+def _known(positions: dict[str, np.ndarray]) -> dict[Expr, Any]:
+    return {Expr(name): Interval(at, at) for name, at in positions.items()}
+
+
+def _may_depend(result: Expr, index: Expr, positions: dict[str, np.ndarray]) -> Any:
     """False where the positions alone keep what `index` reads from the result, whatever the tensors hold."""
-    known: dict[Expr, Any] = {Expr(name): Interval(at, at) for name, at in positions.items()}
+    known = _known(positions)
 
     @functools.cache
     def depends(node: Expr) -> Any:
@@ -72,4 +109,4 @@ def _may_depend(result: Expr, index: Expr, positions: dict[str, np.ndarray]) -> 
         found = functools.reduce(np.logical_or, parts, np.bool_(node is index))
         return found & (bounds.low != bounds.high) if bounds and bounds.low.dtype == np.bool_ else found
 
-    return index not in result.walk() or bool(depends(result).any())  # else torch reads it, where we cannot look
+    return depends(result) if index in result.walk() else np.True_  # else torch reads it, where we cannot look

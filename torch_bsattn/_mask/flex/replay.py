@@ -21,6 +21,7 @@ from torch_bsattn._mask.syntax import Move
 # Elements at a time. A lazy graph fuses each chunk, and grows with their number.
 CHUNK = {"cpu": 1 << 22}
 _LAZY_CHUNK = 1 << 27
+_LARGEST = 2**31 - 1
 
 
 def _float32_limbs(values: Tensor) -> Tensor:
@@ -46,6 +47,8 @@ class Replay(NamedTuple):
         if table.kind == "bits":
             return self._bits(table.node)
         values, dtype = self.values(table), example(table.node).dtype
+        if table.is_narrow:
+            return values.contiguous() if dtype.is_floating_point else values.clamp(-_LARGEST, _LARGEST).int()
         if dtype == torch.int64:  # on the xla device, `>>` rounds towards zero
             return torch.stack([limb.int() for limb in integers.split(values.long(), torch.bitwise_right_shift)])
         if dtype == torch.float64:

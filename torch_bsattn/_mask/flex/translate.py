@@ -19,16 +19,19 @@ from torch import Tensor, fx
 from jax_kernels.expr import arithmetic, floats, integers, typed
 from jax_kernels.expr.arithmetic import Arithmetic
 from jax_kernels.expr.nodes import SCORE, Expr, bare, constant, within
-from jax_kernels.expr.typed import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, Typed, Unsupported
+from jax_kernels.expr.typed import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, Typed, Unsupported
+from jax_kernels.limits import MAX_LENGTH
 from torch_bsattn import _compat
-from torch_bsattn._mask.flex import graph, rules
-from torch_bsattn._mask.flex.elements import Indexed, each, indexed, selected
+from torch_bsattn._mask.flex import functions, graph, rules, vectors
+from torch_bsattn._mask.flex.edges import where_bits_matter
+from torch_bsattn._mask.flex.elements import Indexed, each, folded, indexed, selected
 from torch_bsattn._mask.flex.graph import Graph, example
-from torch_bsattn._mask.flex.overruns import Read
+from torch_bsattn._mask.flex.overruns import PairRead, Read
 from torch_bsattn._mask.flex.script import POSITIONS, SHORT
 
 WORD = 32
 _MOST_CHOICES = 32  # a pairwise read of so few elements is cheaper as selects than as a table of pairs
+_MOST_LEARNED_CHOICES = 4
 _MAX_DEPTH = 150  # the kernels walk an expression recursively
 _CPU = torch.device("cpu")
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (BOOL, *typed.INTEGERS, *FLOATS)}
@@ -36,10 +39,15 @@ _OWN = {side: Expr(side, value=f"own_{side}") for side in ("q", "kv")}
 
 
 class Table(NamedTuple):
-    """A node's value: "whole"; by "tokens", after axes for b, h, q and kv; or as "bits" of keys."""
+    """A node's value: "whole"; by "tokens", after axes for b, h, q and kv; or as "bits" of keys.
+
+    One that is read for each pair may be large, and is `narrow` where it can be: 16-bit floats are not widened, and an
+    int64 that serves as an index saturates in one word.
+    """
 
     kind: str
     node: fx.Node
+    is_narrow: bool = False
 
 
 class Translation:
@@ -59,8 +67,9 @@ class Translation:
     ) -> None:
         self._graph, self._is_mask, self._learned = source, is_mask, learned
         self.too_deep = set(too_deep)
-        self._at_edges, self._in_sums = _where_bits_matter(source)
+        self._at_edges, self._in_sums = where_bits_matter(source, is_mask)
         self.reads: list[Read] = []
+        self.pair_reads: list[PairRead] = []
         self.limits: list[tuple[str, int | None]] = []  # what each position is compared with; None for a tensor
         self._values: dict[fx.Node, Any] = {}
         for node, name in source.arguments.items():
@@ -77,8 +86,7 @@ class Translation:
         self.result = Arithmetic(_beyond).cast(result, BOOL if is_mask else FLOAT32).expr
 
     def _arithmetic(self, node: fx.Node) -> Arithmetic:
-        reads, is_at_edge = self._graph.reads[node], node in self._at_edges
-        is_replayable = self._is_mask or not ("score" in reads or {"q", "kv"} <= reads)
+        is_at_edge, is_replayable = node in self._at_edges, self._is_mask or not self._graph.is_pairwise(node)
         return Arithmetic(_beyond, self._is_mask or is_at_edge or node in self._in_sums, is_at_edge, is_replayable)
 
     def _translate(self, node: Any) -> Any:
@@ -91,6 +99,9 @@ class Translation:
             return _usable(_usable(self._values[first])[node.args[1]])
         if op in ("index", "select"):
             return self._index(node, op)
+        is_ours = not self._arithmetic(node).is_replayable
+        if op in ("embedding", "index_select", "gather", "take") and is_ours:
+            return self._look_up(node, op, *node.args)
         if op == "detach" and like.is_floating_point() and isinstance(found := self._values[first], Indexed):
             return Indexed(lambda at: floats.with_slope(found.element(at)), found.shape)
         if op == "detach" and like.is_floating_point():
@@ -99,8 +110,10 @@ class Translation:
             return self._values[first]
         if op == "to_copy":
             result = self._cast(node, self._elements(first), _dtype(like))
-        elif op in rules.ELEMENTWISE:
+        elif op in rules.ELEMENTWISE or (op in functions.ELEMENTWISE and is_ours):
             result = self._elementwise(node, op)
+        elif op in vectors.RULES and is_ours:
+            result = self._of_vectors(node, op)
         elif op in rules.REDUCTIONS:
             return self._reduce(node, op, *node.args, **node.kwargs)
         elif op in rules.REARRANGEMENTS or (node.target.is_view and op != "as_strided"):
@@ -117,11 +130,11 @@ class Translation:
         like, reads = example(node), self._graph.reads[node]
         if not isinstance(like, Tensor) or "score" in reads or like.numel() > SHORT:
             return cause
-        b, h, q, kv = Expr("b"), Expr("h"), *(_OWN[side] if side in reads else constant(0) for side in ("q", "kv"))
         if not {"q", "kv"} <= reads:
-            return Indexed(lambda at: self._take(Table("tokens", node), (b, h, q, kv, *at)), tuple(like.shape))
+            return self._by_tokens(node)
         if not self._is_mask or like.dtype != torch.bool or like.numel() != 1:
             return cause
+        b, h, q, kv = self._own_positions(node)
         word = Expr("take", (b, h, q, typed.node("floordiv", kv, WORD)), Table("bits", node))
         bit = typed.node("and", typed.node("shr", word, typed.node("and", kv, WORD - 1)), 1)
         return np.array(typed.of(BOOL, "ne", bit, 0)).reshape(like.shape)
@@ -141,6 +154,8 @@ class Translation:
     def _take(self, table: Table, indices: Sequence[Expr]) -> Typed:
         if (dtype := _dtype(example(table.node))) == FLOAT64 and self._is_mask:
             raise Unsupported(f"{dtype}")
+        if dtype in HALVES and not self._is_mask and Expr("take", tuple(indices)).is_pairwise:
+            table = table._replace(is_narrow=True)
         element = arithmetic.take(table, indices, dtype)
         return arithmetic.learned(element) if table.node in self._learned else element
 
@@ -152,6 +167,10 @@ class Translation:
         if op in typed.COMPARISONS:
             dtype = _dtype(torch.result_type(*map(example, node.args)))
             self._note_limit(*node.args)
+        if op in functions.PREDICATES:
+            dtype = _dtype(example(node.args[0]))
+        if op == "nan_to_num":
+            settings["dtype"] = dtype
         if op.startswith("clamp"):
             settings["by_tensor"] = any(isinstance(bound, fx.Node) for bound in node.args[1:])
         if dtype in (*HALVES, FLOAT64) and self._arithmetic(node).is_exact and self._arithmetic(node).is_replayable:
@@ -169,10 +188,20 @@ class Translation:
 
         def apply(*values: Typed) -> Typed:
             do = self._arithmetic(node)
-            result = rules.ELEMENTWISE[op](do, *values, **settings)
-            return result if op in typed.COMPARISONS else do.cast(result, dtype)
+            result = (rules.ELEMENTWISE.get(op) or functions.ELEMENTWISE[op])(do, *values, **settings)
+            return result if op in (*typed.COMPARISONS, *functions.PREDICATES) else do.cast(result, dtype)
 
         return each(apply, *(operand(*pair) for pair in enumerate(node.args)))
+
+    def _of_vectors(self, node: fx.Node, op: str) -> np.ndarray:
+        like, tensors = example(node), [example(used) for used in node.all_input_nodes]
+        dtype = _dtype(torch.promote_types(tensors[0].dtype, tensors[-1].dtype) if op == "bucketize" else like)
+        if not all(x.numel() for x in tensors) or like.numel() > SHORT:
+            raise Unsupported(f"{op} of no elements, or of over {SHORT},")
+        working = FLOAT32 if dtype in HALVES else dtype
+        args = fx.map_arg(node.args, lambda used: self._cast(node, self._elements(used), working))
+        result = vectors.RULES[op](self._arithmetic(node), *args, **node.kwargs)
+        return self._cast(node, result.reshape(like.shape), _dtype(like))
 
     def _note_limit(self, left: Any, right: Any) -> None:
         for position, other in ((left, right), (right, left)):
@@ -189,10 +218,10 @@ class Translation:
             raise Unsupported(op)
         values = self._cast(node, self._elements(source), BOOL if op in ("any", "all") else dtype)
         values = self._cast(node, values, FLOAT32) if dtype in HALVES else values
-        axes = np.ravel(dim).tolist() if dim not in (None, []) and values.ndim else list(range(values.ndim))
-        rows = np.moveaxis(values, axes, range(-len(axes), 0)).reshape(like.numel(), -1)
-        folded = [do("div", do.fold(fold, row), len(row)) if op == "mean" else do.fold(fold, row) for row in rows]
-        result = self._cast(node, np.array(folded, dtype=object).reshape(like.shape), dtype)
+        values = folded(
+            lambda x: do("div", do.fold(fold, x), len(x)) if op == "mean" else do.fold(fold, x), values, dim
+        )
+        result = self._cast(node, values.reshape(like.shape), dtype)
         return result if like is example(node) else (result, Unsupported(f"the indices of {op}"))
 
     def _rearrange(self, node: fx.Node) -> Any:
@@ -212,30 +241,47 @@ class Translation:
         return gathered(numbers, like) if isinstance(like, Tensor) else tuple(map(gathered, numbers, like))
 
     def _whole(self, node: fx.Node) -> Indexed:
-        like, take = example(node), functools.partial(self._take, Table("whole", node))
+        return self._indexed(Table("whole", node), ())
 
-        def element(indices: Sequence[Expr]) -> Typed:
-            return selected(take, indices or [constant(0)], like.shape, self._axes_to_unroll(indices, like))
+    def _by_tokens(self, node: fx.Node) -> Indexed:
+        return self._indexed(Table("tokens", node), self._own_positions(node))
+
+    def _own_positions(self, node: fx.Node) -> tuple[Expr, ...]:
+        reads = self._graph.reads[node]
+        return Expr("b"), Expr("h"), *(_OWN[side] if side in reads else constant(0) for side in ("q", "kv"))
+
+    def _indexed(self, table: Table, positions: Sequence[Expr]) -> Indexed:
+        """The node's value, from a table that has an axis for each of `positions` before the value's own."""
+        like = example(table.node)
+        shape = (*[MAX_LENGTH] * len(positions), *like.shape)
+
+        def element(at: Sequence[Expr]) -> Typed:
+            indices = [*positions, *at]
+            axes = [] if positions and self._is_mask else self._axes_to_unroll(table, indices, shape)
+            return selected(functools.partial(self._take, table), indices or [constant(0)], shape, axes)
 
         return Indexed(element, tuple(like.shape))
 
-    def _axes_to_unroll(self, indices: Sequence[Expr], like: Tensor) -> list[int]:
+    def _axes_to_unroll(self, table: Table, indices: Sequence[Expr], shape: Sequence[int]) -> list[int]:
         """Short axes to choose along by selects, so that what is left is read once a token."""
         q, kv = ([axis for axis, index in enumerate(indices) if index.reads & {side, "score"}] for side in ("q", "kv"))
-        is_block_map = self._is_mask and like.dtype == torch.bool and len(q) == len(kv) == 1 and q != kv
+        is_block_map = self._is_mask and example(table.node).dtype == torch.bool and len(q) == len(kv) == 1 and q != kv
         if not q or not kv or is_block_map:
             return []
-        count, axes = min((math.prod(like.shape[axis] for axis in axes), axes) for axes in (q, kv))
-        if 0 < count <= _MOST_CHOICES:
-            return axes
+        count, axes = min((math.prod(shape[axis] for axis in axes), axes) for axes in (q, kv))
         if any("score" in index.reads for index in indices):
-            raise Unsupported(f"an index that depends on the score, into over {_MOST_CHOICES} elements,")
-        return []
+            if not 0 < count <= _MOST_CHOICES:
+                raise Unsupported(f"an index that depends on the score, into over {_MOST_CHOICES} elements,")
+            return axes
+        if not 0 < count <= _MOST_CHOICES:
+            self.pair_reads += [PairRead(indices[axis], shape[axis]) for axis in {*q, *kv}]
+            return []
+        # Each choice has a gradient of its own. That pays only where it keeps a term by tokens from being one by pairs.
+        return [] if table.node in self._learned and q == kv and count > _MOST_LEARNED_CHOICES else axes
 
     def _index(self, node: fx.Node, op: str) -> Any:
         args: Any = node.args
-        table = self._values[args[0]]
-        table = table if isinstance(table, Indexed) else indexed(self._elements(args[0]))
+        table = self._table(args[0], node)
         if op == "select":
             axis = args[1] % len(table.shape)
             return table.at([*[None] * axis, constant(args[2] % table.shape[axis])])
@@ -243,15 +289,42 @@ class Translation:
             None if index is None else each(functools.partial(self._wrapped, size), self._elements(index))
             for index, size in zip(args[1], table.shape, strict=False)
         ]
-        if all(index is None or not index.ndim for index in indices):
-            return table.at([None if index is None else index.item() for index in indices])
-        if len(indices) < len(table.shape) or any(index is None for index in indices):
-            raise Unsupported("an index by both tensors and slices")
-        return each(lambda *place: table.element(place), *indices)
+        return table.gathered(indices)
+
+    def _look_up(self, node: fx.Node, op: str, source: fx.Node, *args: Any) -> Any:
+        """The operators that are an index by another name."""
+        table = self._table(source, node)
+        dim, index = args[:2] if op in ("index_select", "gather") else (0, args[0])
+        table = table.flattened() if op == "take" or not table.shape else table
+        axis = dim % len(table.shape)
+        places = each(functools.partial(self._wrapped, table.shape[axis]), self._elements(index))
+        if op == "gather":
+            grid: list[Any] = [each(constant, numbers.astype(object)) for numbers in np.indices(places.shape)]
+            return table.gathered([*grid[:axis], places, *grid[axis + 1 :]])
+        found = table.gathered([*[None] * axis, places.reshape(-1) if op == "index_select" else places])
+        if op != "embedding" or len(args) < 2 or args[1] < 0:
+            return found
+
+        def element(at: Sequence[Expr]) -> Typed:  # the row of `padding_idx` gets no gradient
+            value, place = found.element(at), indexed(each(lambda x: Typed(INT64, (x,)), places)).element(at[:-1])
+            return arithmetic.where(typed.of(BOOL, "eq", place.expr, args[1]), floats.with_slope(value), value)
+
+        return Indexed(element, found.shape)
+
+    def _table(self, source: fx.Node, reader: fx.Node) -> Indexed:
+        """A value of one token, however long, is worked out by torch if the kernels are to index it."""
+        found = self._values[source]
+        is_long = isinstance(found, Unsupported) and not self._graph.is_pairwise(source)
+        if is_long and not self._arithmetic(reader).is_replayable:
+            return self._by_tokens(source)
+        return found if isinstance(found, Indexed) else indexed(self._elements(source))
 
     def _wrapped(self, size: int, index: Typed) -> Expr:
         """A negative index counts from the end."""
-        expr = integers.saturated(integers.wrapped(index))
+        expr, first = integers.saturated(integers.wrapped(index)), bare(index.expr)
+        is_pair_read = first.is_take and first.is_pairwise and index.span and not self._is_mask
+        if is_pair_read and index.limbs == arithmetic.take(first.value, first.args[1:], INT64).limbs:
+            expr = arithmetic.take(first.value._replace(is_narrow=True), first.args[1:], INT32).expr
         position, block = bare(expr).args if bare(expr).op == "floordiv" else (expr, constant(1))
         if bare(position).op in POSITIONS and block.op == "int" and block.value > 0:
             marked = within(expr, *integers.ends(expr), mark=len(self.reads))
@@ -260,30 +333,6 @@ class Translation:
         if integers.ends(expr)[0] >= 0:
             return expr
         return typed.node("where", typed.node("lt", expr, 0), typed.node("add", expr, size), expr)
-
-
-def _where_bits_matter(source: Graph) -> tuple[set[fx.Node], set[fx.Node]]:
-    """(the edges and the nodes that lead to them, the float64 sums and the float64 nodes that lead to those).
-
-    At an edge, such as a comparison, a last bit can change the result by a whole step. One that reads the score does
-    not count, since the score's own last bits are not torch's.
-    """
-
-    def dtypes(*nodes: fx.Node) -> set[torch.dtype]:
-        return {x.dtype for x in _compat.tree_leaves(list(map(example, nodes))) if isinstance(x, Tensor)}
-
-    at_edges, in_sums = set(), set()
-    for node in reversed(source.nodes):
-        op, inputs = rules.name_of(node), node.all_input_nodes
-        is_stepped = op in rules.STEPPED or node.kwargs.get("rounding_mode")
-        is_edge = is_stepped or not any(dtype.is_floating_point for dtype in dtypes(node))
-        adds_a_score = any("score" in source.reads[used] and torch.float64 not in dtypes(used) for used in inputs)
-        may_cancel = op in rules.SUMS and not adds_a_score
-        if (is_edge and "score" not in source.reads[node]) or node in at_edges:
-            at_edges.update([node, *inputs])
-        elif node in in_sums or ((is_edge or may_cancel) and torch.float64 in dtypes(node, *inputs)):
-            in_sums.update([node, *(used for used in inputs if torch.float64 in dtypes(used))])
-    return at_edges, in_sums
 
 
 def _usable(value: Any) -> Any:
