@@ -142,6 +142,16 @@ def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
     return visit(expr)
 
 
+def dependents(expr: Expr, source: Expr) -> set[Expr]:
+    """The nodes of `expr` whose values follow from that of `source`."""
+
+    @functools.cache
+    def depends(node: Expr) -> bool:
+        return node is source or any(map(depends, node.args))
+
+    return set(filter(depends, expr.walk()))
+
+
 def _is_bool(x: Array) -> bool:
     return x.dtype == np.bool_
 
