@@ -21,7 +21,7 @@ from jax import lax
 
 from jax_kernels.arrays import Array
 from jax_kernels.backends import refined
-from jax_kernels.expr.nodes import SCORE, TRUE, Expr, evaluate
+from jax_kernels.expr.nodes import SCORE, TRUE, Expr, dependents, evaluate
 from jax_kernels.problem import Bias, Terms
 
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
@@ -177,7 +177,11 @@ def gradients(
         known = {SCORE: products * terms.scale}
         known |= {node: evaluate(node, partial(_with_biases, leaf)) for node in terms.biases.values()}
         tile, slopes[SCORE] = _with_slope(terms, leaf, known, SCORE)
-        slopes |= {node: _with_slope(terms, leaf, known, node)[1] for node in [terms.biases[b] for b in terms.learned]}
+        if terms.learned:  # each slope traces only the path from its bias, since a dot product has a hundred
+            evaluate(terms.modify, partial(_with_biases, leaf), known=known)
+        for node in (terms.biases[bias] for bias in terms.learned):
+            path = dependents(terms.modify, node) - {node}
+            slopes[node] = _with_slope(terms, leaf, {x: known[x] for x in known if x not in path}, node)[1]
         tile = _where(allowed, tile, -jnp.inf)
     weights = _exp(terms, tile - row_max) * factor
     used, d_weights = dropped(terms, leaf, weights, d_weights)
