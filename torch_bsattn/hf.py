@@ -1,6 +1,5 @@
 """Block-sparse attention in Hugging Face transformers models."""
 
-import functools as _functools
 import re as _re
 from typing import Any as _Any
 
@@ -24,7 +23,7 @@ def register(
 ) -> None:
     """Lets models be loaded with `attn_implementation=name`. Registering a name again replaces it.
 
-    Each layer keeps its model's scale, window, softcap, sinks and dropout. Padding is never attended to, and
+    Each layer keeps its model's scale, window, softcap, sinks, bias and dropout. Padding is never attended to, and
     packed documents, from `position_ids` or `cu_seq_lens_q`, never see each other. A model that computes
     attention outside transformers' attention interface raises as it is loaded.
 
@@ -52,12 +51,12 @@ def register(
         raise ImportError(
             "torch_bsattn.hf needs transformers 4.57 or newer; install torch-bsattn's hf extra."
         ) from error
-    from torch_bsattn._hf import attention, building_blocks, model_mask, own_attention
+    from torch_bsattn._hf import attention, building_blocks, own_attention
     from torch_bsattn._hf.pattern import Pattern
 
     building_blocks.check_meanings()
     options: dict[str, _Any] = {"backend": backend, "mesh": mesh, "partition_spec": partition_spec}
     implementation = attention.Implementation(None if pattern is None else Pattern(pattern), options)
     AttentionInterface.register(name, implementation.attend)
-    AttentionMaskInterface.register(name, _functools.partial(model_mask.build, implementation.is_bucketed))
+    AttentionMaskInterface.register(name, implementation.model_mask)
     own_attention.refuse_under(name)

@@ -179,10 +179,11 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
     ("arguments", "error", "words"),
     [
         ({"head_mask": torch.ones(4)}, ValueError, "head_mask"),
-        ({"position_bias": torch.ones(1, 4, 8, 8)}, ValueError, "position_bias"),
+        ({"position_bias": torch.ones(1, 4, 8, 9)}, ValueError, r"position_bias .* \[1, 4, 8, 8\]"),
+        ({"position_bias": torch.ones(1, 4, 8, 8).long()}, TypeError, "position_bias .* floating-point"),
         ({"sinks": torch.ones(1, 4, 8, 1)}, ValueError, "a sink for each token"),
-        ({"attention_mask": torch.rand(1, 1, 8, 8)}, ValueError, "holds a bias"),
-        ({"attention_mask": torch.zeros(1, 1, 8, 8, requires_grad=True)}, ValueError, "holds a bias"),
+        ({"attention_mask": torch.rand(1, 3, 8, 8)}, ValueError, "attention_mask .* broadcasts"),
+        ({"attention_mask": torch.ones(1, 1, 8, 8).long()}, TypeError, "pass a bool one"),
         ({"attention_mask": torch.zeros(1, 1, 8, 5)}, ValueError, "8 queries on 8 keys"),
         ({"attention_mask": torch.ones(1, 8, 8)}, ValueError, "4-D mask"),
         ({"attention_mask": torch.ones(3, 8)}, ValueError, "3 rows and the input has 1"),
@@ -244,7 +245,14 @@ def test_a_users_model_may_add_attention_of_its_own(tmp_path, monkeypatch):
     assert model.config._attn_implementation == "bsattn"
 
 
-@pytest.mark.parametrize(("use", "error"), [(torch.zeros(1).add, TypeError), (lambda mask: mask.dtype, AttributeError)])
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        (torch.zeros(1).add, TypeError),
+        (lambda mask: mask.dtype, AttributeError),
+        (lambda mask: torch.softmax(torch.zeros(2, 4, 40, 40) + mask, -1), TypeError),
+    ],
+)
 def test_a_layer_that_computes_with_its_mask_raises_rather_than_going_unmasked(use, error):
     model = build("llama")
     model.model.layers[0].self_attn.forward = lambda attention_mask, **_: use(attention_mask)

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn import masks
-from torch_bsattn._attention.calls import block_sparse_attention, intersect
-from torch_bsattn._hf import caller, hybrids, tensor_mask
-from torch_bsattn._hf.model_mask import ModelMask
+from torch_bsattn._attention import dispatch
+from torch_bsattn._hf import biases, caller, hybrids, tensor_mask
+from torch_bsattn._hf.model_mask import ModelMask, build
 from torch_bsattn._hf.pattern import Pattern
 from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate
+from torch_bsattn._mask.conversions import as_mask, intersect
 from torch_bsattn._mask.mask import Mask
 
 # Arguments of transformers' layers that change the result, and what each asks for.
 _UNSUPPORTED = {
     "output_attentions": "the dense matrix of weights",
     "head_mask": "a factor on each head's weights",
-    "position_bias": "a dense bias on the scores",
     "sinks": "a sink for each token",
     "indices": "a list of keys for each query",
     "block_indices": "a list of key blocks for each query",
@@ -35,7 +35,7 @@ class Implementation:
     """What one name stands for."""
 
     pattern: Pattern | None
-    options: dict[str, Any]  # for `block_sparse_attention`
+    options: dict[str, Any]  # for `dispatch.attend`
 
     def is_bucketed(self, device: torch.device) -> bool:
         """A TPU compiles the whole model for each shape, so there padding the attention would save nothing."""
@@ -57,33 +57,50 @@ class Implementation:
     ) -> tuple[Tensor, None]:
         """The function of transformers' `AttentionInterface`: ([B, Lq, H, Dv], no weights)."""
         _refuse_unsupported(arguments)
-        mask, (q_len, kv_len) = self._mask(module, query, key, attention_mask, arguments)
-        out = block_sparse_attention(
+        is_cross = caller.is_cross_attention(module)
+        given, added, arguments = _without_bias(
+            module, attention_mask, (query.shape[2], key.shape[2]), is_cross, arguments
+        )
+        bias = biases.total(arguments.get("position_bias"), added, query, key)
+        mask, (q_len, kv_len) = self._mask(module, query, key, given, is_cross, arguments)
+        out = dispatch.attend(
             _lengthened(query, q_len),
             _lengthened(key, kv_len),
             _lengthened(value, kv_len),
-            mask,
-            dropout,
+            mask=mask,
+            bias=None if bias is None else tensor_mask.lengthened(bias, (q_len, kv_len)),
+            dropout_p=dropout,
             scale=caller.own_scale(module, query) if scaling is None else scaling,
             enable_gqa=True,
             softcap=softcap,
             sinks=s_aux,
             **self.options,
-        )
+        ).out
         return out[:, :, : query.shape[2]].transpose(1, 2).contiguous(), None
 
+    @torch.compiler.disable  # it looks into closures and frames
+    def model_mask(self, *, config: Any = None, **arguments: Any) -> ModelMask | Tensor:
+        """The function of transformers' `AttentionMaskInterface`.
+
+        Doge keeps each query's `keep_window_size` best keys among those that its mask allows, so it gets a dense one.
+        """
+        described = build(self.is_bucketed, **arguments)
+        if not hasattr(config, "keep_window_size"):
+            return described
+        batch, _, q_len, kv_len = described.shape
+        tokens, position_ids = described.tokens, described.position_ids
+        position_ids = position_ids if _holds_positions(position_ids, batch, q_len) else None
+        whole = described.mask & _documents(tokens, *document_starts(tokens, position_ids, None))  # type: ignore[arg-type]
+        dense = whole.to_dense(batch, 1, *tokens.padded)[:, :, :q_len, :kv_len].contiguous()
+        dense.model_mask = described  # type: ignore[attr-defined]
+        return dense
+
     def _mask(
-        self, module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, arguments: dict[str, Any]
+        self, module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, is_cross: bool, arguments: dict[str, Any]
     ) -> tuple[Mask | None, tuple[int, int]]:
         """(all that limits the layer's attention, the lengths that it is made for)."""
         batch, lengths = query.shape[0], (query.shape[2], key.shape[2])
-        is_cross = caller.is_cross_attention(module)
         pattern = None if is_cross else self.pattern
-        if given is not None and not isinstance(given, ModelMask):
-            given = tensor_mask.checked(given, lengths)
-            has_positions = arguments.get("position_ids") is not None
-            if given.dim() == 4 and not is_cross and caller.expands_its_mask(type(module), has_positions):
-                given, arguments = _as_first_given(module, given, lengths, arguments)
         position_ids = arguments.get("position_ids")
         mask: Mask | None
         if isinstance(given, ModelMask):
@@ -109,7 +126,8 @@ class Implementation:
                     "registered mask must know; pass a 2-D attention_mask."
                 )
             tokens = self._locate(query, key, None, None if is_cross else arguments.get("cache_position"))
-            mask, position_ids = tensor_mask.lengthened(given, tokens.padded), None
+            mask = as_mask(tensor_mask.lengthened(given, tokens.padded)) if given.dtype == torch.bool else None
+            position_ids = None
 
         if tokens.valid is not None and len(tokens.valid) not in (1, batch):
             raise ValueError(
@@ -127,8 +145,7 @@ class Implementation:
             hybrids.warn_if_packed(module, q_start)
         if self.is_bucketed(query.device):  # batches with and without padding then share a kernel
             q_start, kv_start = q_start.expand(batch, -1), kv_start.expand(batch, -1)
-        kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
-        mask = intersect(mask, masks.documents(*tokens.pad(q_start, kv_ids, (_NO_QUERY, _NO_KEY))))
+        mask = intersect(mask, _documents(tokens, q_start, kv_start))
         if pattern is not None:
             pattern.check_covers(tokens.row_length, lengths[1])
             within = tokens.pad(tokens.rank(tokens.q) - q_start, tokens.rank(tokens.kv) - kv_start)
@@ -153,6 +170,32 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
             f"the model passes {name}, which asks for {meaning}, and torch_bsattn has no such thing; leave it "
             'out, or load the model with attn_implementation="eager".'
         )
+
+
+def _documents(tokens: Tokens, q_start: Tensor, kv_start: Tensor) -> Mask:
+    """It also hides the row's padding, and the bucket's."""
+    kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
+    return masks.documents(*tokens.pad(q_start, kv_ids, (_NO_QUERY, _NO_KEY)))
+
+
+def _without_bias(
+    module: torch.nn.Module, given: Any, lengths: tuple[int, int], is_cross: bool, arguments: dict[str, Any]
+) -> tuple[Any, Tensor | None, dict[str, Any]]:
+    """(the best account of the layer's mask, the bias that came in it, the arguments that go with that account)."""
+    if given is None or isinstance(given, ModelMask):
+        return given, None if given is None else given.bias, arguments
+    given = tensor_mask.checked(given, lengths)
+    if given.dim() == 2:
+        return given, None, arguments
+    bias = given if given.is_floating_point() else None
+    if bias is not None and caller.knows_block_masks(type(module)):
+        first = caller.layer_variable(module, "attention_mask", (ModelMask, Tensor))
+        first = getattr(first, "model_mask", first)
+        if isinstance(first, ModelMask):
+            return first, bias, arguments
+    if not is_cross and caller.expands_its_mask(type(module), arguments.get("position_ids") is not None):
+        given, arguments = _as_first_given(module, given, lengths, arguments)
+    return given, bias, arguments
 
 
 def _as_first_given(

@@ -53,11 +53,11 @@ def _takes(kind: Any, name: str) -> bool:
 
 
 @torch.compiler.disable
-def layer_variable(layer: nn.Module, name: str) -> Tensor | None:
+def layer_variable(layer: nn.Module, name: str, kinds: tuple[type, ...] = (Tensor,)) -> Any:
     """Of the running layer, whose forward torch.compile may have cut into several frames."""
     for frame in frames():
         variables = frame.f_locals
-        if (owner := variables.get("self")) is layer and isinstance(found := variables.get(name), Tensor):
+        if (owner := variables.get("self")) is layer and isinstance(found := variables.get(name), kinds):
             return found
         if owner is not layer and isinstance(owner, nn.Module):
             break
@@ -89,6 +89,12 @@ def is_cross_attention(layer: nn.Module) -> bool:
 @torch.compiler.assume_constant_result
 def _other_sequence(kind: Any) -> str:
     return next((name for name in _OTHER_SEQUENCE if _takes(kind, name)), "")
+
+
+@torch.compiler.assume_constant_result
+def knows_block_masks(kind: type[nn.Module]) -> bool:
+    """Such a layer may pass on a bias in the place of its BlockMask, as Doge's does."""
+    return hasattr(sys.modules.get(kind.__module__), "BlockMask")
 
 
 @torch.compiler.assume_constant_result

@@ -24,15 +24,20 @@ class ModelMask(BlockMask):
 
     transformers hands a BlockMask on untouched, as it does a 4-D tensor. A stand-in tensor would lose its
     attributes in a checkpoint, and a model that added it to its scores would silently go unmasked.
+
+    A bias that is added to it, as BEiT's is, travels with it. If those were the scores, their next use raises.
     """
 
     ndim = 4
 
-    def __init__(self, mask: Mask, tokens: Tokens, position_ids: Tensor | str | None, batch: int) -> None:
+    def __init__(
+        self, mask: Mask, tokens: Tokens, position_ids: Tensor | str | None, batch: int, bias: Tensor | None = None
+    ) -> None:
         self.mask = mask  # without padding and documents
         self.tokens = tokens
         self.position_ids = position_ids  # from `caller.model_positions`
         self.batch = batch
+        self.bias = bias
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,12 +61,19 @@ class ModelMask(BlockMask):
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"the attention mask has no {name}: {_NOT_A_TENSOR}")
 
-    __getitem__ = __add__ = __mul__ = __and__ = __or__ = __invert__ = __torch_function__  # type: ignore[assignment]
+    def __add__(self, bias: object) -> ModelMask:
+        if not (isinstance(bias, Tensor) and bias.is_floating_point() and bias.dim() == 4):
+            raise TypeError(_NOT_A_TENSOR)
+        total = bias if self.bias is None else self.bias + bias
+        return ModelMask(self.mask, self.tokens, self.position_ids, self.batch, total)
+
+    __getitem__ = __sub__ = __mul__ = __truediv__ = __torch_function__  # type: ignore[assignment]
+    __and__ = __or__ = __invert__ = __torch_function__
     # A tensor's operator swallows that TypeError, and then asks us.
-    __radd__ = __rsub__ = __rmul__ = __rand__ = __ror__ = __torch_function__
+    __rsub__ = __rmul__ = __rand__ = __ror__ = __torch_function__
+    __radd__ = __add__
 
 
-@torch.compiler.disable  # it looks into closures
 def build(
     is_bucketed: Callable[[torch.device], bool],
     *,
@@ -76,7 +88,7 @@ def build(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> ModelMask:
-    """The function of transformers' `AttentionMaskInterface`."""
+    """From the arguments that transformers gives to a function of its `AttentionMaskInterface`."""
     if cache_position is not None:
         q_length, q_offset, device = len(cache_position), cache_position[:1], cache_position.device
     if q_length == kv_length and isinstance(q_offset, Tensor):  # the keys have no room for a past

@@ -6,14 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_bsattn._mask.conversions import as_mask
-from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import without_repeats
 
 _MASKED = -1e4  # the mildest value that any model adds to a score in order to mask it
+_MASKED_IN_A_BIAS = -1e8  # a bias may reach -1e4 in earnest, but beside this one float32 keeps nothing of a score
 
 
 def checked(given: object, lengths: tuple[int, int]) -> Tensor:
-    """A 2-D mask as it is, and a 4-D one as bool [B, H, Lq, Lkv], where any axis may be 1."""
+    """A 2-D mask as it is, and a 4-D one as [B, H, Lq, Lkv], where any axis may be 1.
+
+    That is bool, unless it may hold a bias. It is then a float, with -inf where the model masks.
+    """
     if not isinstance(given, Tensor):
         raise TypeError(
             f"attention_mask is a {type(given).__name__}; pass a 2-D or 4-D tensor, and give a sparse pattern "
@@ -30,23 +33,37 @@ def checked(given: object, lengths: tuple[int, int]) -> Tensor:
         )
     if given.dtype == torch.bool:
         return allowed
-    if given.requires_grad or not ((allowed == 0) | (allowed <= _MASKED)).all():
-        raise ValueError(
-            "attention_mask holds a bias, and torch_bsattn only masks; pass a bool mask, or one of 0 and "
-            '-inf that needs no gradient, or load the model with attn_implementation="eager".'
+    if not _is_taken_for_a_bias(allowed) and ((allowed == 0) | (allowed <= _MASKED)).all():
+        return allowed == 0
+    if not given.is_floating_point():
+        raise TypeError(
+            f"the 4-D attention_mask has dtype {given.dtype}; pass a bool one, in which True means attend, or a "
+            "floating-point one to add to the scores."
         )
-    return allowed == 0
+    bias = compact(allowed)
+    return bias.masked_fill(bias <= max(_MASKED_IN_A_BIAS, torch.finfo(bias.dtype).min / 2), -torch.inf)
 
 
-def lengthened(allowed: Tensor, lengths: tuple[int, int]) -> Mask | None:
-    rows, columns = [0 if size == 1 else length - size for size, length in zip(allowed.shape[2:], lengths)]  # noqa: B905
-    return as_mask(F.pad(allowed, (0, columns, 0, rows)))
+def _is_taken_for_a_bias(mask: Tensor) -> bool:
+    """Without a look at its values. One for each head nearly always is, and a look would cut the model's graph."""
+    is_readable = mask.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
+    return mask.requires_grad or (mask.is_floating_point() and mask.shape[1] > 1 and not is_readable)
+
+
+def compact(bias: Tensor) -> Tensor:
+    """Without the axes that `expand` made, unless each of their elements is owed a gradient."""
+    return bias if bias.requires_grad else without_repeats(bias)
+
+
+def lengthened(pairs: Tensor, lengths: tuple[int, int]) -> Tensor:
+    rows, columns = [0 if size == 1 else length - size for size, length in zip(pairs.shape[2:], lengths)]  # noqa: B905
+    return F.pad(pairs, (0, columns, 0, rows)) if rows or columns else pairs
 
 
 def as_padding(allowed: Tensor, lengths: tuple[int, int], cache_position: Tensor | None) -> tuple[Tensor, bool] | None:
-    """(bool [B, Lkv] of the valid keys, whether it is causal), if a bool 4-D mask says no more than that."""
+    """(bool [B, Lkv] of the valid keys, whether it is causal), if a 4-D mask hides no more than that."""
     q_len, kv_len = lengths
-    allowed = allowed.expand(-1, -1, q_len, kv_len)
+    allowed = (allowed if allowed.dtype == torch.bool else allowed != -torch.inf).expand(-1, -1, q_len, kv_len)
     valid = allowed[:, :1, -1:]
     kv = torch.arange(kv_len, device=allowed.device)
     q = torch.arange(q_len, device=allowed.device)[:, None]
