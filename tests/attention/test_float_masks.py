@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
-from tests.attention.sdpa import assert_matches, sdpa
 from tests.support.reference import BACKENDS, dense_attention, inputs, positions
+from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
-from tests.attention.sdpa import assert_matches, sdpa
 from tests.support.reference import positions
+from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
 QUERIES, KEYS = torch.tensor([0, 5, 5, 140, 150, 153]), torch.tensor([0, 9, 12, 112, 112, 130])

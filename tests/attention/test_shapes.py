@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
-from tests.attention.sdpa import assert_matches, sdpa
 from tests.support.isolated import ROOT
 from tests.support.reference import inputs, positions
+from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
 SHAPES = {  # of query, key, value and mask

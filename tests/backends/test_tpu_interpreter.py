@@ -14,6 +14,7 @@ from jax_kernels.backends.tpu import cost
 from jax_kernels.backends.tpu.ladder import Ladder
 from jax_kernels.backends.tpu.tiling import RowShape, Tiling
 from jax_kernels.target import CHIPS, MIB, Target
+from tests.support.biases import check_biases
 from tests.support.reference import check, inputs, positions
 from tests.support.strict import strict_target
 from torch_bsattn import _transports, masks
@@ -80,6 +81,16 @@ def test_a_bit_for_each_pair(capfd, request, force):
     allowed = torch.rand(2, 1, 130, 300, generator=torch.manual_seed(0)) < 0.2
     with strictly(capfd, named(request)):
         check(inputs(2, 1, 130, 300, dtype=torch.bfloat16), allowed, allowed, backend="pallas_tpu")
+
+
+@pytest.mark.parametrize(("stack", "cores"), [(1, 2), (2, 1)])
+def test_biases_over_several_bands_and_chunks(capfd, request, force, stack, cores):
+    force(Tiling(RowShape(stack=stack, strips=1, abreast=1), Ladder(0, (2,)), band_rows=1, chunk_tiles=2))
+    q, kv = positions(140, 270)
+    kinds = ["query", "key", "distance", "pair"] if cores == 1 else ["key", "distance"]
+    with strictly(capfd, named(request), cores):
+        tensors = inputs(cores, stack, 140, 270, 8, kv_heads=1)
+        check_biases(kinds, tensors, masks.causal().shift(130), kv <= q + 130, backend="pallas_tpu")
 
 
 @pytest.mark.parametrize("budget", [{"vmem_bytes": 4 * MIB}, {"smem_bytes": 32}], ids=["vmem", "smem"])

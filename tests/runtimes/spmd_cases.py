@@ -16,8 +16,10 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 
 import torch_bsattn as bsa
 from tests.support import hf_models, xla_activity
+from tests.support.biases import KINDS, check_biases
 from tests.support.isolated import ROOT
 from tests.support.reference import check, inputs, positions, with_gradients
+from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import masks
 from torch_bsattn._attention import seeds
 
@@ -115,6 +117,27 @@ class TestResults:
         mask = masks.sliding_window(left=60, right=5) & masks.key_padding(valid)
         q, kv = positions(192)
         check_sharded(SEQUENCE, inputs(1, 1, 192), mask, (q - kv <= 60) & (kv - q <= 5) & valid)
+
+    @pytest.mark.parametrize(
+        ("spec", "left"),
+        [(("y", "x", None, None), 99), (SEQUENCE, 20), ((None, "y", "x", None), 512)],
+        ids=["batch and heads", "a halo", "gathered keys"],
+    )
+    def test_learned_biases(self, spec, left):
+        length = 512 if left == 512 else 128  # long enough for the queries to be mirrored
+        q, kv = positions(length)
+        mask, allowed = masks.sliding_window(left=left), (kv <= q) & (q - kv <= left)
+        tensors = inputs(2, 2, length, width=8)
+        check_biases(list(KINDS), tensors, mask, allowed, device="xla", mesh=RING, partition_spec=spec)
+
+    def test_a_learned_float_mask_and_keys_that_the_examples_share(self):
+        query, key, value = inputs(2, 2, 64, width=8)
+        bias = torch.randn(2, 64, 64).masked_fill(torch.rand(64, 64) < 0.3, -torch.inf)
+
+        def ours(*tensors):
+            return bsa.block_sparse_attention(*tensors, mesh=RING, partition_spec=("x", None, "y", None))
+
+        assert_matches(ours, sdpa, [query, key[:1], value[:1], bias], "xla")
 
     def test_dropout_is_the_unsharded_pattern_and_differs_between_shards(self, monkeypatch):
         monkeypatch.setattr(seeds, "draw", lambda device: torch.tensor([5, 6]).int().to(device))

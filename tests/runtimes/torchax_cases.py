@@ -104,6 +104,22 @@ def test_a_module_with_views_a_shift_and_a_score_mod():
 
 
 @both_ways
+def test_a_learned_table_and_a_learned_float_mask(differentiate):
+    tensors, seed = [*inputs(heads=2, q_len=40), torch.randn(2, 79), torch.randn(40, 40)], torch.randn(1, 2, 40, 32)
+
+    def attend(query, key, value, table, bias):
+        def score_mod(score, b, h, q, kv):
+            return score + table[h, q - kv + 39]
+
+        return (bsa.block_sparse_attention(query, key, value, bias, score_mod=score_mod),)
+
+    leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+    (result,) = attend(*leaves)
+    expected = [result.detach(), *torch.autograd.grad(result, leaves, seed)]
+    torch.testing.assert_close(differentiate(attend, tensors, [seed]), expected)
+
+
+@both_ways
 def test_dropout_has_one_pattern_forward_and_backward(differentiate):
     query, key, _ = inputs(q_len=32)
     identity = torch.eye(32)[None, None]

@@ -1,4 +1,4 @@
-"""Holds a call to `scaled_dot_product_attention`, whatever its shapes, by the rule of `support.reference`."""
+"""Holds a call to `scaled_dot_product_attention`, whatever its shapes, by the rule of `reference`."""
 
 import torch
 import torch.nn.functional as F
