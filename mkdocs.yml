@@ -4,6 +4,7 @@ nav:
   - index.md
   - interface.md
   - masks.md
+  - scores.md
   - flex_attention.md
   - migrating.md
   - transformers.md

@@ -1,6 +1,6 @@
 """Times the CPU backend beside compiled FlexAttention and masked SDPA: float32, 8 heads of 64.
 
-    python -m benchmarks.cpu [--only speed scaling overhead] [--device xla] [--json]
+    python -m benchmarks.cpu [--only speed bias scaling overhead] [--device xla] [--json]
 
 FlexAttention has no backward on a CPU, so it is the peer of the forward, and SDPA that of a training step.
 Run it on an idle machine: XLA joins its threads after each operation, and so suffers most from a busy one.
@@ -21,6 +21,8 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 import torch_bsattn as bsa
 from benchmarks.cases import Case
@@ -90,6 +92,37 @@ def speed(length: int, device: str, repeats: int) -> Rows:
     return rows
 
 
+def bias(length: int, device: str, repeats: int) -> Rows:
+    """A training step under the window, with a learned table by distance.
+
+    SDPA gets the dense bias as a ready leaf, so it pays neither to build that nor to sum its gradient by distance.
+    """
+    case = cases(length)[0]
+    query, key, value, d_out = peers.inputs(case, WIDTH, torch.float32, "cpu")
+    table = torch.randn(case.heads, case.window, generator=torch.Generator().manual_seed(1))
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    dense = table[:, distance.clamp(0, case.window - 1)]
+    dense.masked_fill_((distance < 0) | (distance >= case.window), -torch.inf)
+    mask = case.mask(device)
+
+    def ours(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
+        return bsa.block_sparse_attention(
+            query, key, value, mask, score_mod=lambda s, b, h, q, kv: s + table[h, q - kv]
+        )
+
+    own = [tensor.to(device) for tensor in (query, key, value, table, d_out)]
+    steps = {
+        "step": _finished(peers.training(ours, own), device),
+        "sdpa": peers.training(F.scaled_dot_product_attention, [query, key, value, dense[None], d_out]),
+    }
+    peers.assert_agree({name: lambda step=step: step()[:4] for name, step in steps.items()})  # type: ignore[misc]
+    steps["plain"] = _finished(peers.training(peers.ours(case, device), [*own[:3], own[4]]), device)
+    steps["plain"]()
+    best = peers.best_seconds(steps, repeats)
+    times = {f"{name}_ms": 1e3 * seconds for name, seconds in best.items()}
+    return [{"mask": case.name, **times, "x_sdpa": best["sdpa"] / best["step"]}]
+
+
 def _backward_bytes(case: Case) -> int:
     """What XLA allots to the backward, the step's peak: its inputs, results and temporaries."""
     tokens = jax.ShapeDtypeStruct((case.batch, case.heads, case.length, WIDTH), np.float32)
@@ -148,7 +181,7 @@ def overhead(length: int, device: str, repeats: int) -> Rows:
     return rows
 
 
-SECTIONS = {"speed": speed, "scaling": scaling, "overhead": overhead}
+SECTIONS = {"speed": speed, "bias": bias, "scaling": scaling, "overhead": overhead}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

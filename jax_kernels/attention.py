@@ -69,8 +69,9 @@ def _table_of(operand: Array, scope: Scope) -> int:
     return next(number for number, table in enumerate(scope.tables) if table is operand)
 
 
-def _backend(options: Options, target: Target) -> Any:
-    backend = WithBiases(backends.load(options.backend, target, "attention"))
+def _backend(options: Options, target: Target, inputs: Inputs) -> Any:
+    head_bytes = max(inputs.key.shape[3], inputs.value.shape[3]) * inputs.key.dtype.itemsize
+    backend = WithBiases(backends.load(backends.name(options.backend, target, head_bytes), target, "attention"))
     return backend if options.shards is None else OnEachShard(backend, options.shards)
 
 
@@ -78,7 +79,7 @@ def forward(options: Options, target: Target, *arrays: Array) -> Results:
     """From `Inputs`."""
     inputs = records.unflatten(Inputs, options.slots, arrays)
     problem = pose(options, target, inputs)
-    saved: Saved = _backend(options, target).forward(problem, inputs)
+    saved: Saved = _backend(options, target, inputs).forward(problem, inputs)
     return Results(lse=softmax.log_sum_exp(problem.terms, Running(saved.row_max, saved.row_sum)), **saved._asdict())
 
 
@@ -88,7 +89,7 @@ def backward(options: Options, target: Target, *arrays: Array) -> list[Array]:
     saved = records.unflatten(Saved, options.slots, arrays)
     cotangents = records.unflatten(Cotangents, options.slots, arrays)
     problem = pose(options, target, inputs)
-    gradients = _backend(options, target).backward(problem, inputs, saved, cotangents)
+    gradients = _backend(options, target, inputs).backward(problem, inputs, saved, cotangents)
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sink_gradient(problem.terms, inputs.sinks, saved, cotangents))
     of_operands = zip(gradients.operands, options.learned, strict=True)

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import torch_bsattn as bsa
 from benchmarks.cases import Case
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[..., Tensor]
 
 
 def mask_mod(case: Case, device: Any) -> Callable[..., Tensor]:
@@ -71,10 +71,12 @@ def forward(attend: Attend, tensors: Sequence[Tensor]) -> Callable[[], Sequence[
 
 
 def training(attend: Attend, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+    """The last of `tensors` is the output's gradient."""
+
     def run() -> Sequence[Tensor]:
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors[:-1]]
         out = attend(*leaves)
-        return [out.detach(), *torch.autograd.grad(out, leaves, tensors[3])]
+        return [out.detach(), *torch.autograd.grad(out, leaves, tensors[-1])]
 
     return run
 

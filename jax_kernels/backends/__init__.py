@@ -23,12 +23,15 @@ BACKENDS = {
     "pallas_gpu": ("jax_kernels.backends.gpu", "cuda"),
     "xla": ("jax_kernels.backends.xla", "cpu"),
 }
+_GPU_HEAD_BYTES = 1024  # of one token; the least tiles of a wider head overflow most GPUs' shared memory
 
 
-def name(backend: str, target: Target) -> str:
-    """With "auto", that of the backend tuned for the target."""
+def name(backend: str, target: Target, head_bytes: int = 0) -> str:
+    """With "auto", that of the backend tuned for the target, if a head of this size fits its kernels."""
     if backend != "auto":
         return backend
+    if target.platform == "cuda" and head_bytes > _GPU_HEAD_BYTES:
+        return "xla"
     return next((name for name, (_, home) in BACKENDS.items() if home == target.platform), "xla")
 
 

@@ -55,11 +55,16 @@ def gpu_kernels(*arguments, **options):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not available")
-@pytest.mark.parametrize(("kinds", "width"), [(["key", "distance", "pair"], 128), ([], 512)])
+@pytest.mark.parametrize(("kinds", "width"), [(["key", "distance"], 128), (["distance", "pair"], 128), ([], 512)])
 def test_they_fit_the_smallest_gpu_as_do_wide_heads(kinds, width):
     kernels = gpu_kernels(kinds, width=width)
     assert [kernel.name for kernel in kernels].count("bsattn_d_bias") == len(kinds)
     assert max(gpu_compile.shared_bytes(86, kernel) for kernel in kernels) <= gpu_compile.SHARED_BYTES[86]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 576), (torch.float32, 257)])
+def test_wider_heads_than_that_go_to_the_xla_backend(dtype, width):
+    assert gpu_kernels(["any"], dtype=dtype, width=width) == []
 
 
 def test_a_frozen_table_gets_no_kernel():

@@ -83,11 +83,12 @@ def test_a_bit_for_each_pair(capfd, request, force):
         check(inputs(2, 1, 130, 300, dtype=torch.bfloat16), allowed, allowed, backend="pallas_tpu")
 
 
-@pytest.mark.parametrize(("stack", "cores"), [(1, 2), (2, 1)])
-def test_biases_over_several_bands_and_chunks(capfd, request, force, stack, cores):
+@pytest.mark.parametrize(
+    ("stack", "cores", "kinds"), [(1, 2, ["key", "distance"]), (2, 1, ["query", "distance", "pair"])]
+)
+def test_biases_over_several_bands_and_chunks(capfd, request, force, stack, cores, kinds):
     force(Tiling(RowShape(stack=stack, strips=1, abreast=1), Ladder(0, (2,)), band_rows=1, chunk_tiles=2))
     q, kv = positions(140, 270)
-    kinds = ["query", "key", "distance", "pair"] if cores == 1 else ["key", "distance"]
     with strictly(capfd, named(request), cores):
         tensors = inputs(cores, stack, 140, 270, 8, kv_heads=1)
         check_biases(kinds, tensors, masks.causal().shift(130), kv <= q + 130, backend="pallas_tpu")

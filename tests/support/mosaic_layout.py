@@ -9,7 +9,7 @@ from unittest import mock
 
 import jax
 from jax._src import tpu_custom_call
-from jax._src.lib.mlir.passmanager import PassManager
+from jaxlib.mlir.passmanager import PassManager
 
 IS_AVAILABLE = jax.__version__ == "0.7.1"
 

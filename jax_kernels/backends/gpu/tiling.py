@@ -60,6 +60,6 @@ def choose(kernel: str, key: Array, value: Array, own_tile: int, step_tile: int,
     nodes = {node for expr in exprs for node in expr.walk()}
     if any(node.is_take for node in nodes) or sum(node.op == "feature" for node in nodes) > _SPARE_FEATURES:
         stages = min(stages, 2)  # they pass through shared memory too
-    if any(isinstance(node.value, Bias) and node.value.kind in ("distance", "pair") for node in nodes):
-        step, stages = min(step, 32), min(stages, 2)  # and so do four bytes for each pair
+    if by_pair := sum(isinstance(node.value, Bias) and node.value.kind in ("distance", "pair") for node in nodes):
+        step, stages = min(step, 32), min(stages, 2 if by_pair == 1 else 1)  # and so do four bytes for each pair
     return _sizes(own, min(step, step_tile), warps, stages)
