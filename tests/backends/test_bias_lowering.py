@@ -41,6 +41,14 @@ def test_a_tpu_can_lay_them_out(chip, kinds, dtype):
 
 
 @needs_layout_passes
+def test_a_tpu_can_lay_out_wide_shared_keys_under_a_learned_float_mask():
+    shapes = (2, 1, 200, 576), (1, 1, 200, 576), (1, 1, 200, 512), (200, 200)
+    tensors = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    calls = of_training_step(bsa.block_sparse_attention, tensors, Target("tpu", CHIPS["v5e"]))
+    assert [mosaic_layout.lay_out(CHIPS["v5e"], *call) for call in calls] == [1, 1]
+
+
+@needs_layout_passes
 def test_the_layout_passes_do_refuse_what_a_tpu_cannot_do():
     def kernel(source, result):
         result[...] = source[...].reshape(result.shape)
