@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -125,12 +125,12 @@ def _with_biases(leaf: Leaf, node: Expr, *args: Array) -> Array:
     return values.astype(jnp.float32) if jnp.issubdtype(values.dtype, jnp.floating) else values
 
 
-def _modified(terms: Terms, leaf: Leaf, known: Mapping[Expr, Array]) -> Array:
+def _modified(terms: Terms, leaf: Leaf, known: Mapping[Any, Array]) -> Array:
     values = evaluate(terms.modify, partial(_with_biases, leaf), known={**known})
     return jnp.broadcast_to(values, known[SCORE].shape)
 
 
-def _with_slope(terms: Terms, leaf: Leaf, known: Mapping[Expr, Array], node: Expr) -> tuple[Array, Array]:
+def _with_slope(terms: Terms, leaf: Leaf, known: Mapping[Any, Array], node: Expr) -> tuple[Array, Array]:
     """The modified scores, and their slope in one of the known nodes."""
     return jax.jvp(lambda x: _modified(terms, leaf, {**known, node: x}), (known[node],), (jnp.ones_like(known[node]),))
 
@@ -174,7 +174,7 @@ def gradients(
     if terms.modify == SCORE:
         tile = logits(terms, leaf, products, allowed)
     else:
-        known = {SCORE: products * terms.scale}
+        known: dict[Any, Array] = {SCORE: products * terms.scale}
         known |= {node: evaluate(node, partial(_with_biases, leaf)) for node in terms.biases.values()}
         tile, slopes[SCORE] = _with_slope(terms, leaf, known, SCORE)
         if terms.learned:  # each slope traces only the path from its bias, since a dot product has a hundred

@@ -47,7 +47,7 @@ def backward(
         return jax.tree.map(jnp.add, totals, (gradients.key, gradients.value, gradients.operands)), gradients.query
 
     of_keys = (jnp.zeros((len(inputs.query), *x.shape[1:]), jnp.float32) for x in (inputs.key, inputs.value))
-    zeros = *of_keys, tuple(jnp.zeros(problem.scope.tables[n].shape, jnp.float32) for n in problem.learned)
+    zeros: Any = *of_keys, tuple(jnp.zeros(problem.scope.tables[n].shape, jnp.float32) for n in problem.learned)
     totals, d_query = lax.scan(one_band, zeros, _split((inputs.query, saved, cotangents), rows, problem))
     d_key, d_value = (x.astype(inputs.key.dtype) for x in totals[:2])
     return Gradients(_joined(d_query, problem), d_key, d_value, operands=totals[2])

@@ -63,7 +63,7 @@ def attend(
 def _check(query: Any, key: Any, value: Any) -> int:
     """The ragged axis. It is the length, or one of the batch's, which then needs no mask."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor) or not tensor.is_nested:
+        if not getattr(tensor, "is_nested", False):
             raise TypeError(f"{name} is not a nested tensor but another input is; pass three of one kind.")
         if tensor.layout != torch.jagged:
             raise TypeError(f"{name} is a nested tensor of layout {tensor.layout}; build it with layout=torch.jagged.")

@@ -40,10 +40,9 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
     cotangents = Cotangents(_blocked(cotangents.d_out, multiple), _statistic(cotangents.d_lse, multiple, 0.0))
     gradients = backward_kernel.backward(launch, blocked, saved, cotangents)
     pairs = zip(gradients, (inputs.query, inputs.key, inputs.value), strict=False)
-    return Gradients(
-        *(_unblocked(gradient, (problem.scope.batch, *x.shape[1:]), x.dtype) for gradient, x in pairs),
-        operands=tuple(layout.gradient(sums) for layout, sums in zip(launch.learned, gradients[3:], strict=True)),
-    )
+    d_query, d_key, d_value = (_unblocked(d, (problem.scope.batch, *x.shape[1:]), x.dtype) for d, x in pairs)
+    d_tables = (layout.gradient(sums) for layout, sums in zip(launch.learned, gradients[3:], strict=True))
+    return Gradients(d_query, d_key, d_value, operands=tuple(d_tables))
 
 
 def _blocked_inputs(inputs: Inputs, launch: Launch) -> Inputs:

@@ -97,7 +97,7 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
 
     tokens = (len(query), *key.shape[1:3])
     sums = (jnp.zeros((math.prod(tokens), x.shape[3]), jnp.float32) for x in (key, value))
-    blank = jnp.zeros_like(queries), *sums, {bias: biases.blank(walk, bias) for bias in terms.learned}
+    blank: tuple[Any, ...] = jnp.zeros_like(queries), *sums, {bias: biases.blank(walk, bias) for bias in terms.learned}
     d_queries, d_keys, d_values, d_tables = walk.each_row(one_row, blank)
     return Gradients(
         walk.from_rows(d_queries),

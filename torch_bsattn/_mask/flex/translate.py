@@ -163,7 +163,8 @@ class Translation:
         return each(lambda value: self._arithmetic(node).cast(value, dtype), values)
 
     def _elementwise(self, node: fx.Node, op: str) -> np.ndarray:
-        dtype, settings = _dtype(example(node)), dict(node.kwargs)
+        dtype = _dtype(example(node))
+        settings: dict[str, Any] = dict(node.kwargs)
         if op in typed.COMPARISONS:
             dtype = _dtype(torch.result_type(*map(example, node.args)))
             self._note_limit(*node.args)
@@ -199,7 +200,7 @@ class Translation:
         if not all(x.numel() for x in tensors) or like.numel() > SHORT:
             raise Unsupported(f"{op} of no elements, or of over {SHORT},")
         working = FLOAT32 if dtype in HALVES else dtype
-        args = fx.map_arg(node.args, lambda used: self._cast(node, self._elements(used), working))
+        args = [self._cast(node, self._elements(x), working) if isinstance(x, fx.Node) else x for x in node.args]
         result = vectors.RULES[op](self._arithmetic(node), *args, **node.kwargs)
         return self._cast(node, result.reshape(like.shape), _dtype(like))
 
