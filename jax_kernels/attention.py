@@ -14,7 +14,7 @@ from jax_kernels.biases.wrapped import WithBiases
 from jax_kernels.distributed.mapped import OnEachShard
 from jax_kernels.distributed.partition import Shards
 from jax_kernels.expr import dropout
-from jax_kernels.expr.nodes import SCORE, TRUE, apply
+from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply
 from jax_kernels.expr.parse import ARGUMENTS, Reader
 from jax_kernels.expr.scope import Scope
 from jax_kernels.problem import Problem, Terms
@@ -39,7 +39,10 @@ class Options(NamedTuple):
 def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     batch, heads, q_len, width = inputs.query.shape
     scope = Scope(batch, heads, q_len, inputs.key.shape[2])
-    reader = Reader(scope, inputs.operands)
+    reader = Reader(scope, inputs.operands, inputs.extents)
+    mask = reader.read(options.mask)
+    for side, extent in scope.extents.items():
+        mask = apply("and", mask, apply("lt", Expr(side), extent))
     score = SCORE
     if options.softcap is not None:
         score = apply("mul", apply("tanh", apply("mul", SCORE, 1 / options.softcap)), float(options.softcap))
@@ -50,7 +53,7 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     is_16_bit = inputs.query.dtype != jnp.float32
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
-        mask=reader.read(options.mask),
+        mask=mask,
         modify=reader.read(options.score_mod, {**ARGUMENTS, "score": score}),
         keep=keep,
         keep_scale=keep_scale,

@@ -17,6 +17,8 @@ class Inputs(NamedTuple):
     sinks: Annotated[Array | None, "H"] = None  # float32
     seed: Annotated[Array | None, "2"] = None  # of dropout, int32
     operands: Annotated[tuple[Array, ...], "..."] = ()  # what the mask and the score_mod read, by number
+    # Of a padded call, the true sizes in int32: of the queries, of the keys, and of each axis of each operand.
+    extents: Annotated[Array | None, "N"] = None
 
 
 class Gradients(NamedTuple):

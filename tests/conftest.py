@@ -6,6 +6,7 @@
 import gc
 import importlib.util
 import os
+import sys
 
 from tests.support import stacks
 from tests.support.isolated import OFF_THE_CHIP, SOME_HOST
@@ -109,6 +110,19 @@ def pytest_collection_modifyitems(config, items):
 def _seeded():
     """So that no test's data depends on which tests its worker ran before."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_lengths():
+    """So that no test's calls are padded because of another's."""
+    if buckets := sys.modules.get("torch_bsattn._attention.buckets"):
+        buckets.history.cache_clear()
+
+
+@pytest.fixture
+def exact_lengths(monkeypatch):
+    """For a test of the kernels' own ragged edges, which a bucket would hide."""
+    monkeypatch.setattr("torch_bsattn._attention.buckets.LONGEST", 0)
 
 
 @pytest.fixture(params=DEVICES)

@@ -57,7 +57,8 @@ def _of_band(whole: Problem, first: Array, rows: int) -> Problem:
     """The queries that pad the last band attend to nothing."""
     start = Expr("take", (constant(0),), len(whole.scope.tables))
     likely = {**whole.scope.likely, start: constant(whole.scope.q_len // rows // 2 * rows)}
-    scope = replace(whole.scope, q_len=rows, tables=[*whole.scope.tables, first], likely=likely)
+    extents = {side: apply("sub", x, start) if side == "q" else x for side, x in whole.scope.extents.items()}
+    scope = replace(whole.scope, q_len=rows, tables=[*whole.scope.tables, first], likely=likely, extents=extents)
     position = apply("add", Q, start)
     mask, *others = (rewrite(expr, {Q: position}.get) for expr in whole.terms.exprs)
     if whole.scope.q_len % rows:

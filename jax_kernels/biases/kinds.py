@@ -139,7 +139,7 @@ def _goes_by_distance(take: Expr) -> bool:
 
 def _values(kind: str, node: Expr, scope: Scope) -> Array:
     if kind in ("q", "kv"):
-        return scope.per_token(node, jnp)
+        return scope.per_token(scope.unpadded(node, kind), jnp)
     if kind == "any":
         return scope.tables[node.value]
     if kind == "pair":

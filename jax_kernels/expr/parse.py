@@ -35,10 +35,15 @@ class _Place:
 class Reader:
     """Reads expressions that share `operands`, and files the tables that they use in `scope`."""
 
-    def __init__(self, scope: Scope, operands: Sequence[Array]) -> None:
+    def __init__(self, scope: Scope, operands: Sequence[Array], extents: Array | None = None) -> None:
         self._scope = scope
         self._operands = operands
         self._tables: dict[str, int] = {}
+        self._extents: list[Expr] = []  # as in `records.Inputs`
+        if extents is not None:
+            self._extents = [Expr("take", (constant(n),), len(scope.tables)) for n in range(len(extents))]
+            scope.tables.append(extents)
+            scope.extents = dict(zip(("q", "kv"), self._extents, strict=False))
 
     def read(self, source: str, arguments: Mapping[str, Expr] = ARGUMENTS) -> Expr:
         return self._read(json.loads(source), _Place(arguments, 0, []))
@@ -88,6 +93,9 @@ class Reader:
                 return place.arguments[node]
             case bool() | int() | float():
                 return constant(node)
+            case ["size", int(operand) | ["listed", operand, _], axis] if self._extents:
+                ranks = [array.ndim for array in self._operands[: place.first_operand + operand + 1]]
+                return self._extents[2 + sum(ranks[:-1]) + axis % ranks[-1]]
             case ["size", table, axis]:
                 return constant(self._scope.tables[self._table(table, place)].shape[axis])
             case ["take", table, *indices]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels.arrays import Array, namespace
-from jax_kernels.expr.nodes import B, Expr, H, constant, evaluate
+from jax_kernels.expr.nodes import B, Expr, H, apply, constant, evaluate, rewrite
 from jax_kernels.expr.typed import HALVES
 
 
@@ -27,9 +27,16 @@ class Scope:
     kv_len: int
     tables: list[Array] = field(default_factory=list)
     likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
+    extents: dict[str, Expr] = field(default_factory=dict)  # how many of "q" and "kv" are real, if some are padding
 
     def length(self, side: str) -> int:
         return self.q_len if side == "q" else self.kv_len
+
+    def unpadded(self, expr: Expr, side: str) -> Expr:
+        """With the side's last real token in the place of its padding, for which the expression may be undefined."""
+        if side not in self.extents:
+            return expr
+        return rewrite(expr, {Expr(side): apply("min", Expr(side), apply("sub", self.extents[side], 1))}.get)
 
     def groups(self, *exprs: Expr) -> tuple[int, int]:
         """How many examples and heads the expressions tell apart."""

@@ -28,7 +28,7 @@ def with_visible(problem: Problem, kv_tile: int | None) -> Problem:
         return problem
     if kv_tile and scope.q_len > TILE:  # else there are few enough pairs to evaluate them all at once
         mask = widened(mask, lambda part: not lookups.is_irregular(part, scope))
-    visible = Classifier(mask, scope, scope.q_len, 1).classify()[0][:, :, 0]
+    visible = Classifier(scope.unpadded(mask, "q"), scope, scope.q_len, 1).classify()[0][:, :, 0]
     if mask.is_static and visible.all():
         return problem
     return replace(problem, terms=replace(problem.terms, visible=scope.file(visible, "kv")))

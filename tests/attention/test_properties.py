@@ -15,6 +15,8 @@ from tests.support.mask_strategies import examples, seeded
 from tests.support.reference import check, inputs
 from torch_bsattn import _transports
 
+pytestmark = pytest.mark.usefixtures("exact_lengths")
+
 
 def sizes(longest):
     lengths = st.integers(1, longest).map(lambda n: longest + 1 - n)  # hypothesis favours small draws

@@ -27,7 +27,6 @@ from tests.support.hf_models import (
 from tests.support.inside import jax_compiles
 from tests.support.reference import BACKENDS, assert_as_accurate, dense_attention, inputs, positions
 from torch_bsattn import masks
-from torch_bsattn._hf.tokens import bucket
 
 Q, KV = positions(64)
 LAYOUT = torch.eye(16).bool() | (torch.rand(16, 16, generator=torch.Generator().manual_seed(0)) < 0.3)
@@ -297,11 +296,6 @@ def test_the_partition_spec_reaches_the_attention():
         build("llama", "sharded")(text())
 
 
-def test_buckets():
-    assert sorted(set(map(bucket, range(1, 2049)))) == [1, 128, 256, 384, 512, 768, 1024, 1536, 2048]
-    assert all(bucket(length) >= length for length in range(2049))
-
-
 def test_kernels_compile_once_for_each_bucket():
     model = build("llama")
 
@@ -316,7 +310,7 @@ def test_kernels_compile_once_for_each_bucket():
     def train(length):
         return lambda: model(text(length=length), position_ids=positions_of([5, length - 5])).logits.sum().backward()
 
-    compiles(generate(3, 2)), compiles(train(40))
+    compiles(generate(30, 2)), compiles(generate(31, 2)), compiles(train(40)), compiles(train(41))
     assert compiles(generate(50, 30)) == compiles(train(77)) == compiles(train(128)) == 0
     assert compiles(generate(120, 12)) == 1
 

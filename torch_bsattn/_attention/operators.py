@@ -5,6 +5,7 @@ Each takes a flat list of tensors and the fields of `Static`. A new input theref
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from jax_kernels import attention, records
 from jax_kernels.records import AXES, Cotangents, Gradients, Inputs, Results
 from torch_bsattn import _transports
-from torch_bsattn._attention import placements
+from torch_bsattn._attention import buckets, placements
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
 from torch_bsattn._mask.operands import Sizes
@@ -61,13 +62,21 @@ def _lowered(static: Static, inputs: Inputs) -> lowering.Lowered:
 def _call(
     kernel: Callable[..., Any], static: Static, lowered: lowering.Lowered, inputs: Inputs, *others: Any
 ) -> list[Tensor]:
-    """Hands the records to a transport."""
-    query, (mask, score_mod) = inputs.query, lowered.sources
-    slots, tensors = records.flatten(inputs._replace(operands=tuple(lowered.operands)), *others)
+    mask, score_mod = lowered.sources
     shards, devices = placements.read(static.placement)
     options = attention.Options(
-        slots, mask, score_mod, static.scale, static.softcap, static.dropout_p, static.backend, shards, lowered.learned
+        "", mask, score_mod, static.scale, static.softcap, static.dropout_p, static.backend, shards, lowered.learned
     )
+    run = functools.partial(_carry, kernel, options, devices)
+    return buckets.call(run, options, inputs._replace(operands=tuple(lowered.operands)), *others)
+
+
+def _carry(
+    kernel: Callable[..., Any], options: attention.Options, devices: Any, inputs: Inputs, *others: Any
+) -> list[Tensor]:
+    """Hands the records to a transport."""
+    slots, tensors = records.flatten(inputs, *others)
+    query, options = inputs.query, options._replace(slots=slots)
     stored = labels.stored_dtype(query)
     if stored == query.dtype:
         return list(_transports.call(kernel, options, tensors, devices))

@@ -6,7 +6,6 @@ import dataclasses
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn import masks
@@ -27,7 +26,7 @@ _UNSUPPORTED = {
     "block_indices": "a list of key blocks for each query",
     "cache": "a paged cache",
 }
-_NO_QUERY, _NO_KEY = -2, -1  # ids that match nothing
+_NO_KEY = -1  # an id that matches no query
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +35,6 @@ class Implementation:
 
     pattern: Pattern | None
     options: dict[str, Any]  # for `dispatch.attend`
-
-    def is_bucketed(self, device: torch.device) -> bool:
-        """A TPU compiles the whole model for each shape, so there padding the attention would save nothing."""
-        return device.type in ("cpu", "cuda") and not (self.pattern and self.pattern.depends_on_length)
 
     def attend(
         self,
@@ -62,13 +57,12 @@ class Implementation:
             module, attention_mask, (query.shape[2], key.shape[2]), is_cross, arguments
         )
         bias = biases.total(arguments.get("position_bias"), added, query, key)
-        mask, (q_len, kv_len) = self._mask(module, query, key, given, is_cross, arguments)
         out = dispatch.attend(
-            _lengthened(query, q_len),
-            _lengthened(key, kv_len),
-            _lengthened(value, kv_len),
-            mask=mask,
-            bias=None if bias is None else tensor_mask.lengthened(bias, (q_len, kv_len)),
+            query,
+            key,
+            value,
+            mask=self._mask(module, query, key, given, is_cross, arguments),
+            bias=bias,
             dropout_p=dropout,
             scale=caller.own_scale(module, query) if scaling is None else scaling,
             enable_gqa=True,
@@ -76,7 +70,7 @@ class Implementation:
             sinks=s_aux,
             **self.options,
         ).out
-        return out[:, :, : query.shape[2]].transpose(1, 2).contiguous(), None
+        return out.transpose(1, 2).contiguous(), None
 
     @torch.compiler.disable  # it looks into closures and frames
     def model_mask(self, *, config: Any = None, **arguments: Any) -> ModelMask | Tensor:
@@ -84,21 +78,21 @@ class Implementation:
 
         Doge keeps each query's `keep_window_size` best keys among those that its mask allows, so it gets a dense one.
         """
-        described = build(self.is_bucketed, **arguments)
+        described = build(**arguments)
         if not hasattr(config, "keep_window_size"):
             return described
         batch, _, q_len, kv_len = described.shape
         tokens, position_ids = described.tokens, described.position_ids
         position_ids = position_ids if _holds_positions(position_ids, batch, q_len) else None
         whole = described.mask & _documents(tokens, *document_starts(tokens, position_ids, None))  # type: ignore[arg-type]
-        dense = whole.to_dense(batch, 1, *tokens.padded)[:, :, :q_len, :kv_len].contiguous()
+        dense = whole.to_dense(batch, 1, q_len, kv_len)
         dense.model_mask = described  # type: ignore[attr-defined]
         return dense
 
     def _mask(
         self, module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, is_cross: bool, arguments: dict[str, Any]
-    ) -> tuple[Mask | None, tuple[int, int]]:
-        """(all that limits the layer's attention, the lengths that it is made for)."""
+    ) -> Mask | None:
+        """All that limits the layer's attention."""
         batch, lengths = query.shape[0], (query.shape[2], key.shape[2])
         pattern = None if is_cross else self.pattern
         position_ids = arguments.get("position_ids")
@@ -126,7 +120,7 @@ class Implementation:
                     "registered mask must know; pass a 2-D attention_mask."
                 )
             tokens = self._locate(query, key, None, None if is_cross else arguments.get("cache_position"))
-            mask = as_mask(tensor_mask.lengthened(given, tokens.padded)) if given.dtype == torch.bool else None
+            mask = as_mask(given) if given.dtype == torch.bool else None
             position_ids = None
 
         if tokens.valid is not None and len(tokens.valid) not in (1, batch):
@@ -136,21 +130,21 @@ class Implementation:
         if is_cross or not _holds_positions(position_ids, batch, lengths[0]):
             position_ids = None
         starts = _sequence_starts(arguments, query, key, is_cross)
-        unpadded = tokens.valid is None and not self.is_bucketed(query.device)
-        if unpadded and pattern is None and position_ids is None and starts is None:
-            return mask, tokens.padded
+        shares_kernels = query.device.type in ("cpu", "cuda")  # between batches with and without padding
+        if tokens.valid is None and not shares_kernels and pattern is None and position_ids is None and starts is None:
+            return mask
 
         q_start, kv_start = document_starts(tokens, position_ids, starts)
         if position_ids is not None or starts is not None:
             hybrids.warn_if_packed(module, q_start)
-        if self.is_bucketed(query.device):  # batches with and without padding then share a kernel
+        if shares_kernels:
             q_start, kv_start = q_start.expand(batch, -1), kv_start.expand(batch, -1)
         mask = intersect(mask, _documents(tokens, q_start, kv_start))
         if pattern is not None:
             pattern.check_covers(tokens.row_length, lengths[1])
-            within = tokens.pad(tokens.rank(tokens.q) - q_start, tokens.rank(tokens.kv) - kv_start)
+            within = (tokens.rank(tokens.q) - q_start).int(), (tokens.rank(tokens.kv) - kv_start).int()
             mask = intersect(mask, pattern.at(*within))
-        return mask, tokens.padded
+        return mask
 
     def _locate(self, query: Tensor, key: Tensor, valid: Tensor | None, cache_position: Tensor | None) -> Tokens:
         """For a model that does not describe its mask. Unless it says otherwise, the queries come last."""
@@ -158,7 +152,7 @@ class Implementation:
         offsets: tuple[int | Tensor, int | Tensor] = (kv_len - q_len, 0)
         if cache_position is not None and q_len != kv_len:
             offsets = (cache_position[:1], (cache_position[-1:] + 1 - kv_len).clamp(min=0))
-        return locate((q_len, kv_len), offsets, valid, query.device, self.is_bucketed(query.device))
+        return locate((q_len, kv_len), offsets, valid, query.device)
 
 
 def _refuse_unsupported(arguments: dict[str, Any]) -> None:
@@ -173,9 +167,9 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
 
 
 def _documents(tokens: Tokens, q_start: Tensor, kv_start: Tensor) -> Mask:
-    """It also hides the row's padding, and the bucket's."""
+    """It also hides the row's padding."""
     kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
-    return masks.documents(*tokens.pad(q_start, kv_ids, (_NO_QUERY, _NO_KEY)))
+    return masks.documents(q_start.int(), kv_ids.int())
 
 
 def _without_bias(
@@ -216,10 +210,6 @@ def _holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
     if not isinstance(position_ids, Tensor) or position_ids.dim() != 2 or position_ids.is_floating_point():
         return False
     return position_ids.shape[1] == q_len and position_ids.shape[0] in (1, batch)
-
-
-def _lengthened(tensor: Tensor, length: int) -> Tensor:
-    return tensor if tensor.shape[2] == length else F.pad(tensor, (0, 0, 0, length - tensor.shape[2]))
 
 
 def _implied_mask(module: torch.nn.Module, tokens: Tokens, arguments: dict[str, Any]) -> Mask | None:

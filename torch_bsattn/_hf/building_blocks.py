@@ -28,8 +28,8 @@ _EVERYTHING = Mask("everything", syntax.TRUE)
 def translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Tensor) -> Mask:
     """`function` at the positions `q` and `kv`, as a Mask.
 
-    transformers' own building blocks are known by name. That saves a trace for each token generated, and
-    gives their tensors the lengths of a bucket. It offers no other description of them. What is not known is traced.
+    transformers' own building blocks are known by name. That saves a trace for each token generated. It offers no other
+    description of them. What is not known is traced.
     """
     name = ""
     captured: Mapping[str, Any] = {}
@@ -52,16 +52,16 @@ def translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Te
         case "chunked_overlay", {"chunk_size": size, "left_padding": padding}:
             # Each chunk goes by its first position, since torch_xla divides integers in floating point.
             chunks = [at - (at - padding[:, None]) % size for at in (q, kv)]
-            return masks.documents(*tokens.pad(chunks[0], chunks[1]))
+            return masks.documents(chunks[0].int(), chunks[1].int())
         case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
-            return masks.documents(*tokens.pad(tokens.read(ids, q), tokens.read(ids, kv)))
+            return masks.documents(tokens.read(ids, q).int(), tokens.read(ids, kv).int())
         case "blockwise_overlay", {"block_sequence_ids": ids}:  # a negative id is in no block
             of_queries, of_keys = tokens.read(ids, q), tokens.read(ids, kv)
-            return masks.documents(*tokens.pad(of_queries.clamp(min=-1), torch.where(of_keys < 0, -2, of_keys)))
+            return masks.documents(of_queries.clamp(min=-1).int(), torch.where(of_keys < 0, -2, of_keys).int())
         case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
             # Positions rise by one within a document, so `relative` still holds there.
             return translate(inner, tokens, tokens.read(positions, q), tokens.read(positions, kv))
-    return Pattern(masks.from_mask_mod(function)).at(*tokens.pad(q, kv))
+    return Pattern(masks.from_mask_mod(function)).at(q.int(), kv.int())
 
 
 def check_meanings() -> None:
@@ -89,7 +89,7 @@ def _changed_blocks() -> list[str]:
         "or_masks": (causal, masking_utils.packed_sequence_mask_function(ids)),
     }
     sizes, changed = Sizes(1, 1, 8, 8), []
-    tokens, at = locate(sizes[2:], (0, 0), None, ids.device, bucketed=False), torch.arange(8)
+    tokens, at = locate(sizes[2:], (0, 0), None, ids.device), torch.arange(8)
     for name, arguments in samples.items():
         if block := getattr(masking_utils, name, None):
             function = block if arguments is None else block(*arguments)

@@ -75,7 +75,6 @@ class ModelMask(BlockMask):
 
 
 def build(
-    is_bucketed: Callable[[torch.device], bool],
     *,
     batch_size: int,
     kv_length: int,
@@ -95,8 +94,7 @@ def build(
         q_offset = kv_offset
     if attention_mask is not None and attention_mask.dim() != 2:
         raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}; pass [batch, length] or a 4-D mask.")
-    device = torch.device(device)
-    tokens = locate((q_length, kv_length), (q_offset, kv_offset), attention_mask, device, is_bucketed(device))
+    tokens = locate((q_length, kv_length), (q_offset, kv_offset), attention_mask, torch.device(device))
     mask = building_blocks.translate(mask_function, tokens, tokens.q, tokens.kv)
     # transformers never gives a mask function the positions, and some models (ModernBERT, GPT-2 before
     # version 5) keep them from their attention layers too. Their packed documents would leak.

@@ -21,7 +21,6 @@ class Pattern:
         self._source = syntax.at(syntax.Q, 0, of_keys, is_relative=False)
         self._operands = tuple(map(_of_any_length, mask._operands))
         self._extents = [(extent, operand.name) for operand in mask._operands for extent in _extents(operand)]
-        self.depends_on_length = syntax.depends_on_length(mask._source)
         self._needs_whole_rows = syntax.counts_key_blocks(mask._source)
 
     def at(self, q: Tensor, kv: Tensor) -> Mask:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn._mask.operands import without_repeats
@@ -53,11 +52,6 @@ def _is_taken_for_a_bias(mask: Tensor) -> bool:
 def compact(bias: Tensor) -> Tensor:
     """Without the axes that `expand` made, unless each of their elements is owed a gradient."""
     return bias if bias.requires_grad else without_repeats(bias)
-
-
-def lengthened(pairs: Tensor, lengths: tuple[int, int]) -> Tensor:
-    rows, columns = [0 if size == 1 else length - size for size, length in zip(pairs.shape[2:], lengths)]  # noqa: B905
-    return F.pad(pairs, (0, columns, 0, rows)) if rows or columns else pairs
 
 
 def as_padding(allowed: Tensor, lengths: tuple[int, int], cache_position: Tensor | None) -> tuple[Tensor, bool] | None:

@@ -8,24 +8,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._transports.labels import as_int64
-
-_SMALLEST_BUCKET = 128
-
-
-def bucket(length: int) -> int:
-    """1, or the next of 128, 256, 384, 512, 768, 1024, 1536 and so on."""
-    if length <= 1:
-        return length
-    power = _SMALLEST_BUCKET
-    while power < length:
-        power *= 2
-    between = power // 4 * 3
-    return between if between >= length and between % _SMALLEST_BUCKET == 0 else power
 
 
 class Tokens(NamedTuple):
@@ -35,19 +21,11 @@ class Tokens(NamedTuple):
     kv: Tensor  # [1, kv_len]
     whole_rows: bool  # the queries and the keys both start at 0, and are as many
     row_length: int  # as far as the host knows it
-    padded: tuple[int, int]  # the lengths that the kernels get
     valid: Tensor | None  # bool [B, T], from the start of the row; no token past T is valid
 
     def relative(self, mask: Mask) -> Mask:
         """A mask that depends only on `q - kv`, as this call sees it."""
         return mask if self.whole_rows else mask.shift(self.q[:, 0] - self.kv[:, 0])
-
-    def pad(self, of_queries: Tensor, of_keys: Tensor, fill: tuple[int, int] = (0, 0)) -> tuple[Tensor, Tensor]:
-        """Per-token integers as int32, at the kernels' lengths."""
-        return (
-            F.pad(of_queries.int(), (0, self.padded[0] - of_queries.shape[1]), value=fill[0]),
-            F.pad(of_keys.int(), (0, self.padded[1] - of_keys.shape[1]), value=fill[1]),
-        )
 
     def read(self, table: Tensor, at: Tensor) -> Tensor:
         """`table[b, at]`, with the indices clamped."""
@@ -74,7 +52,6 @@ def locate(
     offsets: tuple[int | Tensor, int | Tensor],
     valid: Tensor | None,
     device: torch.device,
-    bucketed: bool,
 ) -> Tokens:
     """Each pair is (queries, keys); `offsets` says where they start."""
     q_len, kv_len = lengths
@@ -93,7 +70,6 @@ def locate(
         kv=indices(kv_len, offsets[1]),
         whole_rows=whole_rows,
         row_length=kv_len + (0 if isinstance(offsets[1], Tensor) else offsets[1]),
-        padded=(bucket(q_len), bucket(kv_len)) if bucketed else lengths,
         valid=None if valid is None else valid.to(device, torch.bool),
     )
 
