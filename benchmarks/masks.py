@@ -87,7 +87,7 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
         inputs = Inputs(x, x, x)
         for is_backward in (False, True):
             tpu_attention.prepare(attention.pose(options, Target("tpu", CHIPS[chips[0]]), inputs), inputs, is_backward)
-        Walk(attention.pose(options, Target("cpu"), inputs), HEADS)
+        Walk(attention.pose(options, Target("cpu"), inputs), x)
 
     with isolation.tracing():
         jax.eval_shape(plan)
@@ -98,9 +98,7 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
 def _plan_for_cpu(static: tuple[str, Sizes], target: Target, *operands: Any) -> tuple[Any, ...]:
     source, sizes = static
     x = jax.ShapeDtypeStruct((*sizes[:3], CPU_WIDTH), np.float32)
-    walk: Any = Walk(
-        attention.pose(attention.Options(mask=source), target, Inputs(x, x, x, operands=operands)), sizes.heads
-    )
+    walk: Any = Walk(attention.pose(attention.Options(mask=source), target, Inputs(x, x, x, operands=operands)), x)
     return tuple(x for x in (*walk.schedule[:4], walk.mask_cut.q, walk.mask_cut.kv) if x is not None)
 
 

@@ -32,7 +32,7 @@ class _Orderly(Scope):
         return sums.take_in_order(jnp.asarray(table), clamped)
 
 
-class Cut:
+class Separation:
     """`problem` has a "pair" node in place of each bias, and `learned` names the biases' tables.
 
     With `gathers`, a take of the kind "any" is left to the backend. Else it gets a table of pairs.

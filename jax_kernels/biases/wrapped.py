@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_kernels.biases import bands
-from jax_kernels.biases.kinds import Cut
+from jax_kernels.biases.kinds import Separation
 from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
@@ -31,9 +31,9 @@ class WithBiases:
         return None if self.backend.GATHERS else bands.rows_of_a_band(problem)
 
     def _forward(self, problem: Problem, inputs: Inputs) -> Saved:
-        return self.backend.forward(Cut(problem, self.backend.GATHERS).problem, inputs)
+        return self.backend.forward(Separation(problem, self.backend.GATHERS).problem, inputs)
 
     def _backward(self, problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
-        cut = Cut(problem, self.backend.GATHERS)
+        cut = Separation(problem, self.backend.GATHERS)
         gradients = self.backend.backward(cut.problem, inputs, saved, cotangents)
         return gradients._replace(operands=cut.pull_back(gradients.operands)) if problem.learned else gradients

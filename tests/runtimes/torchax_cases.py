@@ -109,7 +109,7 @@ def test_a_learned_table_and_a_learned_float_mask(differentiate):
 
     def attend(query, key, value, table, bias):
         def score_mod(score, b, h, q, kv):
-            return score + table[h, q - kv + 39]
+            return score + table[h, q - kv + 39] + table[0, kv // 2].lgamma().tanh()
 
         return (bsa.block_sparse_attention(query, key, value, bias, score_mod=score_mod),)
 

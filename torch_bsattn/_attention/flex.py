@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from torch_bsattn import _checks
-from torch_bsattn._attention import dispatch
+from torch_bsattn._attention import dispatch, shapes
 from torch_bsattn._mask.conversions import as_mask
 from torch_bsattn._mask.flex import record
 from torch_bsattn._mask.mask import Mask
@@ -93,7 +93,7 @@ def flex_attention(
         score_mod=_never_bare(score_mod) if wants_max else score_mod,
         backend=backend,
     )
-    out = results.out
+    out = shapes.with_strides_of(query, results.out)
     if return_aux is None:
         return (out, results.lse) if return_lse else out
     largest = results.row_max.detach().masked_fill(results.row_sum == 0, -torch.inf) if wants_max else None

@@ -98,9 +98,11 @@ class _Differentiable(torch.autograd.Function):
             wanted = {index: None for index, primal in zip(slots, primals, strict=True) if primal.perturbed}
             return outputs, (wanted, residuals(arrays, outputs))
 
-        def jax_backward(kept: Any, cotangents: Any) -> tuple[Any, ...]:
+        def jax_backward(kept: Any, given: Any) -> tuple[Any, ...]:
             wanted, saved = kept
-            cotangents = [jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents]
+            cotangents = jax.tree.map(
+                lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, given
+            )
             every = gradients([index in wanted for index in range(len(constants))], saved, cotangents)
             return tuple(every[index] for index in slots)
 

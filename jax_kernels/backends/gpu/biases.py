@@ -22,7 +22,7 @@ from jax_kernels import limits
 from jax_kernels.arrays import Array, ceil_div, namespace
 from jax_kernels.backends import softmax
 from jax_kernels.backends.gpu.launch import Span, launch, nth, read, vectors, write
-from jax_kernels.backends.gpu.walk import Tokens, Walk
+from jax_kernels.backends.gpu.walk import Stretch, Walk
 from jax_kernels.backends.softmax import matmul
 from jax_kernels.biases import sums
 from jax_kernels.plan.classifier import Classifier
@@ -122,7 +122,7 @@ def _of_pairs(
     walk: Walk, refs: SimpleNamespace, example: Array, head: Array, q_run: Array, kv_run: Array
 ) -> dict[Bias, Array]:
     queries = _queries(walk, q_run)
-    step = Tokens(walk, refs, example, queries).partial_step(head, kv_run)
+    step = Stretch(walk, refs, example, queries).partial_step(head, kv_run)
     query, d_out = (vectors(ref, example, head, queries) for ref in (refs.query, refs.d_out))
     kv_head = lax.div(head, np.int32(walk.group))
     key, value = (vectors(ref, example, kv_head, step.tokens) for ref in (refs.key, refs.value))

@@ -79,7 +79,7 @@ class Walk:
             "lists": namespace(count).stack([start, start + full, start + count], -1),
         }
         read_by_pair = [bias.table for bias in self.terms.biases if bias.kind in ("distance", "pair")]
-        self.tables = {  # what `Tokens` reads
+        self.tables = {  # what `Stretch` reads
             **{f"{side}_features": table for side, table in (("q", cut.q), ("kv", cut.kv)) if table is not None},
             **{f"table{n.value}": scope.tables[n.value].reshape(-1) for n in self.terms.mask.walk() if n.is_take},
             **{f"table{number}": scope.tables[number] for number in read_by_pair},
@@ -119,7 +119,7 @@ class Walk:
         )
 
 
-class Tokens:
+class Stretch:
     """One run of an example's tokens, on the walk's own side, and their steps against the other side's."""
 
     def __init__(self, walk: Walk, refs: SimpleNamespace, example: Array, tokens: Span) -> None:
@@ -167,7 +167,7 @@ class Tokens:
         return self.example if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0
 
 
-class Program(Tokens):
+class Program(Stretch):
     """Owns `tokens` of one head of one example: a query head if they are queries, else a key head."""
 
     def __init__(self, walk: Walk, refs: SimpleNamespace) -> None:

@@ -117,7 +117,7 @@ def _backward_calls(wanted: _Wanted, forms: tuple[script.Form, ...], sizes: Size
 def _total(parts: Sequence[Tensor], like: Tensor) -> Tensor:
     if not parts:
         return like.new_zeros(like.shape)
-    wide = torch.promote_types(like.dtype, torch.float32)
+    wide = torch.float64 if like.dtype == torch.float64 else torch.float32
     total = functools.reduce(lambda total, part: total.to(wide) + part, parts)
     return total.to(like.dtype).reshape(like.shape).contiguous()
 

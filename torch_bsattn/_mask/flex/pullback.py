@@ -47,5 +47,5 @@ def run(calls: fx.Graph, gradient: Tensor, operands: Sequence[Tensor]) -> list[T
 
 def _scattered(target: Tensor, indices: Sequence[Tensor | None], terms: Tensor, accumulate: bool = False) -> Tensor:
     """The backward of an index. A CPU adds float32 terms in the order in which its threads come, but not float64."""
-    wide = torch.float64 if target.device.type == "cpu" else torch.promote_types(target.dtype, torch.float32)
+    wide = torch.float64 if target.device.type == "cpu" or target.dtype == torch.float64 else torch.float32
     return torch.ops.aten.index_put(target.to(wide), indices, terms.to(wide), accumulate).to(target.dtype)
