@@ -6,6 +6,7 @@ nav:
   - masks.md
   - scores.md
   - flex_attention.md
+  - varlen.md
   - migrating.md
   - transformers.md
   - spmd.md

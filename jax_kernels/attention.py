@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     batch, heads, q_len, width = inputs.query.shape
-    scope = Scope(batch, heads, q_len, inputs.key.shape[2])
+    scope = Scope(batch, heads, q_len, inputs.kv_len())
     reader = Reader(scope, inputs.operands, inputs.extents)
     mask = reader.read(options.mask)
     for side, extent in scope.extents.items():
@@ -58,7 +58,7 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
         keep=keep,
         keep_scale=keep_scale,
         in_base_2=is_16_bit,
-        scales_first=is_16_bit and backends.name(options.backend, target) == "pallas_tpu",
+        scales_first=is_16_bit and _backend_name(options, target, inputs) == "pallas_tpu",
         has_rough_functions=target.chip.has_rough_functions,
     )
     if any(node.is_take and "score" in node.reads for node in terms.modify.walk()):
@@ -72,9 +72,13 @@ def _table_of(operand: Array, scope: Scope) -> int:
     return next(number for number, table in enumerate(scope.tables) if table is operand)
 
 
-def _backend(options: Options, target: Target, inputs: Inputs) -> Any:
+def _backend_name(options: Options, target: Target, inputs: Inputs) -> str:
     head_bytes = max(inputs.key.shape[3], inputs.value.shape[3]) * inputs.key.dtype.itemsize
-    backend = WithBiases(backends.load(backends.name(options.backend, target, head_bytes), target, "attention"))
+    return backends.name(options.backend, target, head_bytes) if inputs.pages is None else "xla"
+
+
+def _backend(options: Options, target: Target, inputs: Inputs) -> Any:
+    backend = WithBiases(backends.load(_backend_name(options, target, inputs), target, "attention"))
     return backend if options.shards is None else OnEachShard(backend, options.shards)
 
 

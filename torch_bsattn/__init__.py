@@ -7,6 +7,7 @@ from torch_bsattn import _released, hf, masks  # noqa: F401 - it opens what earl
 from torch_bsattn._attention.calls import block_sparse_attention
 from torch_bsattn._attention.flex import flex_attention
 from torch_bsattn._attention.module import BlockSparseAttention
+from torch_bsattn._attention.varlen import varlen_attn
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
 from torch_bsattn._offline.check_tpu import check_tpu
@@ -23,4 +24,5 @@ __all__ = [
     "hf",
     "masks",
     "sampled_block_matmul",
+    "varlen_attn",
 ]

@@ -88,7 +88,7 @@ def _attention(
     """Dropout's seed was the last operand."""
     count = len(operands) - bool(dropout_p)
     seed = operands[count] if dropout_p else None
-    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, tuple(operands[:count])))
+    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, operands=tuple(operands[:count])))
     sources = _upgraded(mask), _upgraded(score_mod)
     static = operators.Static(slots, *sources, scale, softcap, dropout_p, backend, placement, bools[:count])
     results = Results(*operators.forward(tensors, *static))

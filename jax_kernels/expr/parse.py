@@ -8,18 +8,18 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps
-from jax_kernels.expr.nodes import KV, SCORE, B, Expr, H, Q, apply, constant
+from jax_kernels.expr.nodes import KV, SCORE, B, Expr, H, Q, apply, constant, rewrite
 from jax_kernels.expr.scope import Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 
-ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_q": Q, "own_kv": KV}
+ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_b": B, "own_q": Q, "own_kv": KV}
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,20 @@ class _Place:
     first_operand: int
     spans: list[Expr]  # the nearest "bounded" collects these
     shifts: int = 0
+
+
+def _on_the_keys_side(expr: Expr, of_queries: Expr, of_keys: Expr) -> Expr:
+    """A term such as `table[b, kv]` takes its example from the key, and so stays a value for each key."""
+
+    @cache
+    def needs_the_query(node: Expr) -> bool:
+        return node != of_queries and (node.op == "q" or any(map(needs_the_query, node.args)))
+
+    def moved(node: Expr) -> Expr | None:
+        is_of_keys = "kv" in node.reads and not needs_the_query(node)
+        return rewrite(node, {of_queries: of_keys}.get) if is_of_keys else None
+
+    return rewrite(expr, moved)
 
 
 class Reader:
@@ -63,6 +77,11 @@ class Reader:
                 for name, definition in definitions.items():
                     names[name] = self._read(definition, replace(place, arguments=names))
                 return self._read(inner, replace(place, arguments=names), negated)
+            case ["at", "b", operand, _, inner]:
+                of_queries = self._value(["take", operand, "own_b", "own_q"], place)
+                of_keys = self._value(["take", operand + 1, "own_b", "own_kv"], place)
+                moved = self._read(inner, replace(place, arguments={**place.arguments, "b": of_queries}), negated)
+                return _on_the_keys_side(moved, of_queries, of_keys)
             case ["at", side, operand, is_relative, inner]:
                 return self._read(inner, self._moved(place, side, operand, is_relative), negated)
             case ["bounded", inner]:

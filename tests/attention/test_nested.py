@@ -53,13 +53,13 @@ def test_causal_sequences_of_unequal_lengths_compiled_and_checkpointed():
 
 def test_masks_and_a_learned_score_mod_see_each_sequences_own_positions():
     ahead = KEYS.diff() - QUERIES.diff()
-    mask = masks.from_mask_mod(lambda b, h, q, kv: (q + kv) % 3 != 1) & masks.causal().shift(ahead)
+    mask = masks.from_mask_mod(lambda b, h, q, kv: (q + kv + b) % 3 != 1) & masks.causal().shift(ahead)
 
     def attend(query, key, value, slopes):
         return bsa.block_sparse_attention(query, key, value, mask, score_mod=lambda s, b, h, q, kv: s + slopes[b] * kv)
 
     def dense(b, q, kv, slopes):
-        return torch.where(((q + kv) % 3 != 1) & (kv <= q + ahead[b]), slopes[b] * kv, -torch.inf)
+        return torch.where(((q + kv + b) % 3 != 1) & (kv <= q + ahead[b]), slopes[b] * kv, -torch.inf)
 
     assert_matches(on_values(attend), by_sequence(dense), [*packed(), torch.rand(5) / 50])
 
@@ -94,7 +94,6 @@ REFUSED = [
     (lambda: {"query": jagged(0, 3, 8, lengths=torch.tensor([4, 2]))}, ValueError, "overlap"),
     (lambda: {"attn_mask": torch.zeros(8, 8)}, TypeError, "a float attn_mask has one length"),
     (lambda: {"attn_mask": masks.documents(torch.arange(8))}, ValueError, "ids is made for one length"),
-    (lambda: {"attn_mask": masks.from_mask_mod(lambda b, h, q, kv: kv <= q + b)}, ValueError, "reads `b`"),
     (lambda: {"attn_mask": masks.causal().shift(torch.arange(3))}, ValueError, "q_offset has batch size 3"),
 ]
 
@@ -110,5 +109,5 @@ def test_refusals(monkeypatch, changes, error, message):
 @pytest.mark.xla
 def test_the_xla_device_is_refused_with_a_remedy():
     x = jagged(0, 3, 8).to("xla")
-    with pytest.raises(ValueError, match=r"masks\.documents"):
+    with pytest.raises(ValueError, match="varlen_attn"):
         bsa.block_sparse_attention(x, x, x)

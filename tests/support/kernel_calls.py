@@ -1,5 +1,6 @@
 """What a public call hands to the kernels, as JAX functions to lower for any target. No kernel runs."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -10,8 +11,9 @@ from jax_kernels.target import Target
 from torch_bsattn import _transports
 
 
-def of_training_step(attend, tensors, target):
-    """[(function, *shapes of its arguments)], for the forward and then the backward."""
+@contextlib.contextmanager
+def recorded(target):
+    """Gives a list that gets (function, *shapes of its arguments) for each call."""
     calls = []
 
     def record(function, static, given, _):
@@ -21,6 +23,12 @@ def of_training_step(attend, tensors, target):
         return [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in results]
 
     with mock.patch.object(_transports, "call", record):
+        yield calls
+
+
+def of_training_step(attend, tensors, target):
+    """The forward's call and the backward's."""
+    with recorded(target) as calls:
         out = attend(*tensors)
         torch.autograd.grad(out, [x for x in tensors if x.requires_grad], torch.empty_like(out))
     return calls

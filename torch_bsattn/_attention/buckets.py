@@ -80,7 +80,7 @@ def call(run: Callable[..., list[Tensor]], options: Options, inputs: Inputs, *ot
 
     extents = torch.tensor(list(sizes.values()), dtype=torch.int32).to(inputs.query.device, non_blocking=True)
     given = inputs._replace(operands=tuple(map(_extended, inputs.operands, shapes)), extents=extents)
-    results = run(*(_with_lengths(record, padded) for record in (given, *others)))
+    results: list[Any] = run(*(_with_lengths(record, padded) for record in (given, *others)))
     if not others:
         return list(_with_lengths(Results(*results), sizes))
     first_table = len(results) - len(options.learned)
@@ -92,7 +92,8 @@ def call(run: Callable[..., list[Tensor]], options: Options, inputs: Inputs, *ot
 
 def _may_pad(options: Options, inputs: Inputs) -> bool:
     is_short = max(inputs.query.shape[2], inputs.key.shape[2]) <= LONGEST
-    return inputs.query.device.type in ("cpu", "cuda") and is_short and not syntax.depends_on_length(options.mask)
+    is_eager = inputs.query.device.type in ("cpu", "cuda")
+    return is_eager and is_short and inputs.pages is None and not syntax.depends_on_length(options.mask)
 
 
 def _kind(options: Options, inputs: Inputs) -> Hashable:

@@ -13,6 +13,7 @@ from jax_kernels.records import Inputs, Results
 from torch_bsattn import _checks, _compat, _transports, masks
 from torch_bsattn._attention import operators, placements, seeds, validation
 from torch_bsattn._attention.autograd import Attention
+from torch_bsattn._attention.packing import Places
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.conversions import from_bias, intersect
 from torch_bsattn._mask.flex import record
@@ -28,6 +29,8 @@ def attend(
     mask: Mask | None,
     bias: Tensor | tuple[Tensor, ...] | None = None,
     batch_axes: tuple[int, ...] = (),
+    places: Places | None = None,
+    pages: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -42,12 +45,14 @@ def attend(
     """The options are `block_sparse_attention`'s. The results are contiguous.
 
     `bias` is a float `attn_mask`, or several. It broadcasts to `batch_axes`, if those were merged into the batch.
+    `places` is what the `score_mod` sees. With `pages`, the key and the value are a paged cache, as in `Inputs`.
     """
     query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
-    sizes = validation.check_inputs(query, key, value, _checks.flag("enable_gqa", enable_gqa))
+    seen = (key, value) if pages is None else (_as_if_gathered(key, pages), _as_if_gathered(value, pages))
+    sizes = validation.check_inputs(query, *seen, _checks.flag("enable_gqa", enable_gqa))
     scale, softcap, dropout_p = validation.check_numbers(scale, softcap, dropout_p)
     _checks.backend(backend)
-    placement, batch_shards = placements.place(mesh, partition_spec, query, key)
+    placement, batch_shards = placements.place(mesh, partition_spec, query, seen[0])
     if batch_shards > 1 and key.shape[0] != sizes.batch:
         key, value = key.expand(sizes.batch, -1, -1, -1), value.expand(sizes.batch, -1, -1, -1)
     if sinks is not None:
@@ -61,6 +66,8 @@ def attend(
         mod_source, of_mod = record.score_mod(
             score_mod, query.device, _needs_gradient(query, key) or _compat.is_exporting()
         )
+        if places is not None:
+            mod_source, of_mod = places.moved(mod_source, of_mod)
     for table in () if bias is None else bias if isinstance(bias, tuple) else (bias,):
         validation.check_bias_shape(_checks.dense_tensor("attn_mask", table), sizes, batch_axes)
         table = _autocast("attn_mask", shared_once(table, table.dim()))
@@ -70,7 +77,9 @@ def attend(
     mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, mask._operands)
     operands = _snapshots(of_mask, of_mod, sizes, query.device)
     seed = seeds.draw(query.device) if dropout_p else None
-    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, tuple(operands)))
+    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, pages, tuple(operands)))
+    if pages is not None:
+        validation.check_paged(backend, placement)
     tensors = _distinct(tensors)
     static = operators.Static(
         slots=slots,
@@ -87,6 +96,11 @@ def attend(
         # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
         return Results(*Attention.forward(tuple(static), *tensors))
     return Results(*_transports.apply(Attention, query.device, tuple(static), *tensors))
+
+
+def _as_if_gathered(cache: Tensor, pages: Tensor) -> Tensor:
+    """For its shape alone."""
+    return cache[:1, :1].transpose(1, 2).expand(1, -1, pages.shape[1] * cache.shape[1], -1)
 
 
 def shared_once(tensor: Tensor, axes: int) -> Tensor:

@@ -55,7 +55,7 @@ def _lowered(static: Static, inputs: Inputs) -> lowering.Lowered:
     """Any mask_mod and score_mod, as plain source and tables."""
     query, sources = inputs.query, (static.mask, static.score_mod)
     operands = [x.bool() if mark == "b" else x for x, mark in zip(inputs.operands, static.bools, strict=True)]
-    sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], inputs.key.shape[2])
+    sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], inputs.kv_len())
     return lowering.lower_with_gradients(sources, operands, static.learned, sizes, query.device)
 
 
@@ -118,6 +118,8 @@ def backward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     """From `Inputs`, `Saved` and `Cotangents` to `Gradients`."""
     static = Static(*fields)
     inputs = records.unflatten(Inputs, static.slots, tensors)
+    if inputs.pages is not None:
+        raise RuntimeError("attention on a paged cache has no gradient; train on packed keys, with cu_seq_k.")
     cotangents = records.unflatten(Cotangents, static.slots, tensors)
     if inputs.query.numel() and inputs.key.numel():
         saved, lowered = records.unflatten(records.Saved, static.slots, tensors), _lowered(static, inputs)
@@ -145,7 +147,7 @@ def _batching_rule(op: Any) -> Callable[..., Any]:
         reads_example = static.dropout_p or any(map(syntax.tells_examples_apart, (static.mask, static.score_mod)))
         inputs = records.unflatten(Inputs, static.slots, mapped)
         sums_over_examples = static.learned or inputs.key.shape[1] != inputs.query.shape[1]
-        if only_adds_examples and not reads_example and not sums_over_examples:
+        if only_adds_examples and not reads_example and not sums_over_examples and inputs.pages is None:
             merged = [
                 x.flatten(0, 1) if has else own for x, own, has in zip(mapped, tensors, has_examples, strict=True)
             ]

@@ -98,6 +98,13 @@ def check_bias_dtype(bias: Tensor, query: Tensor) -> None:
         raise TypeError(f"attn_mask has dtype {bias.dtype} but query has {query.dtype}; convert it to {remedy}.")
 
 
+def check_paged(backend: str, placement: str) -> None:
+    if backend not in ("auto", "xla"):
+        raise ValueError(f'the backend {backend!r} cannot read a paged cache; pass backend="auto" or "xla".')
+    if placement:
+        raise ValueError("a paged cache cannot be sharded under SPMD; give each chip a process and a cache of its own.")
+
+
 def check_sinks(sinks: Tensor, query: Tensor) -> None:
     _checks.dense_tensor("sinks", sinks)
     if sinks.dtype not in _checks.FLOATS:

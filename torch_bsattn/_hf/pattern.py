@@ -6,9 +6,7 @@ from torch import Tensor
 
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.mask import Mask
-from torch_bsattn._mask.operands import Operand
-
-_TOKEN_AXES = {"q": 0, "q?": 0, "kv": 1, "kv?": 1, "both": 1}  # which block size each goes by
+from torch_bsattn._mask.operands import Operand, extents_of, of_any_length
 
 
 class Pattern:
@@ -19,8 +17,8 @@ class Pattern:
         # The positions are operands 0 and 1, before the mask's own.
         of_keys = syntax.at(syntax.KV, 1, syntax.numbered_from(2, mask._source), is_relative=False)
         self._source = syntax.at(syntax.Q, 0, of_keys, is_relative=False)
-        self._operands = tuple(map(_of_any_length, mask._operands))
-        self._extents = [(extent, operand.name) for operand in mask._operands for extent in _extents(operand)]
+        self._operands = tuple(map(of_any_length, mask._operands))
+        self._extents = [(extent, operand.name) for operand in mask._operands for extent in extents_of(operand)]
         self._needs_whole_rows = syntax.counts_key_blocks(mask._source)
 
     def at(self, q: Tensor, kv: Tensor) -> Mask:
@@ -43,17 +41,3 @@ class Pattern:
                 "bigbird, from_block_indices and a BlockMask count their blocks from the keys at hand, and this "
                 "layer's sliding cache has dropped the first of them; register a layout with masks.from_blocks."
             )
-
-
-def _extents(operand: Operand) -> list[int]:
-    """How many tokens it covers, along each axis that says."""
-    return [
-        size * operand.block_size[_TOKEN_AXES[axis]]
-        for axis, size in zip(operand.axes, operand.tensor.shape, strict=True)
-        if axis in _TOKEN_AXES and not (axis.endswith("?") and size == 1)
-    ] + list(operand.lengths or ())
-
-
-def _of_any_length(operand: Operand) -> Operand:
-    axes = tuple("any" if axis in _TOKEN_AXES else axis for axis in operand.axes)
-    return operand._replace(axes=axes, lengths=None)

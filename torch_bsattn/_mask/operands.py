@@ -15,6 +15,7 @@ from torch_bsattn._transports.labels import as_int64, may_hold_int64
 
 _SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
 _PADDING_HINT = " Its axes are the last of [batch, heads, queries, keys]; for [batch, keys], use `masks.key_padding`."
+_TOKEN_AXES = {"q": 0, "q?": 0, "kv": 1, "kv?": 1, "both": 1}  # which block size each goes by
 _ODD_MIXER = 0x61C88647
 
 
@@ -43,6 +44,21 @@ class Operand(NamedTuple):
 
     def changed(self, tensor: Tensor, shifted: bool) -> Operand:
         return Operand(tensor, self.name, self.axes, self.conversion, self.block_size, shifted, self.lengths)
+
+
+def extents_of(operand: Operand) -> list[int]:
+    """How many tokens it covers, along each axis that says."""
+    return [
+        size * operand.block_size[_TOKEN_AXES[axis]]
+        for axis, size in zip(operand.axes, operand.tensor.shape)  # noqa: B905 - dynamo
+        if axis in _TOKEN_AXES and not (axis.endswith("?") and size == 1)
+    ] + list(operand.lengths or ())
+
+
+def of_any_length(operand: Operand, is_of_any_batch: bool = False) -> Operand:
+    """For a mask that is read at other positions than the call's own."""
+    axes = ["any" if axis in _TOKEN_AXES or (axis == "batch" and is_of_any_batch) else axis for axis in operand.axes]
+    return Operand(operand.tensor, operand.name, tuple(axes), operand.conversion, operand.block_size, operand.shifted)
 
 
 def _copied(tensor: Tensor) -> Tensor:

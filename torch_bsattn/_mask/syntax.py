@@ -5,7 +5,7 @@ worker process without JAX. `jax_kernels.expr.parse` reads it. Stored masks and 
 meaning needs a migration in `_released.py`.
 
     true, 3, 0.5                          a constant
-    "b", "h", "q", "kv", "score"          an argument; "own_q" and "own_kv" are the call's own, which no "at" moves
+    "b", "h", "q", "kv", "score"          an argument; no "at" moves "own_b", "own_q" and "own_kv"
     [operation, x, ...]                   one of `jax_kernels.expr.nodes.OPERATIONS`
     ["take", table, index, ...]           an element; indices are clamped, so an axis of size 1 broadcasts
     ["size", table, axis]                 the length of an axis
@@ -13,6 +13,8 @@ meaning needs a migration in `_released.py`.
     ["let", {name: x, ...}, y]            y, in which, as in each later x, a name stands for its x
     ["at", side, operand, relative, x]    x, with the positions of "q" or "kv" read from an operand of shape [], [B]
                                           or [B, tokens], and if `relative`, added to what they were
+    ["at", "b", operand, false, x]        x, with "b" read from an operand of shape [B, queries], or the next one of
+                                          shape [B, keys]; they agree wherever a pair attends
     ["bounded", x]                        x, but empty for a query outside the rows that x spans
     ["spans", length, x]                  x, which has so many rows
     ["mask_mod" or "score_mod", script]   a recorded function of `flex.script`; its tensors are its operands

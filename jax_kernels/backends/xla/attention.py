@@ -35,7 +35,7 @@ def _by_token(x: Array) -> Array:
 
 def forward(problem: Problem, inputs: Inputs) -> Saved:
     query, key, value, sinks = inputs.query, inputs.key, inputs.value, inputs.sinks
-    walk = Walk(problem, key)
+    walk = Walk(problem, key, inputs.pages)
     terms, size = walk.terms, walk.size
     queries, keys, values = walk.to_rows(query), _by_token(key), _by_token(value)
 

@@ -7,6 +7,7 @@ operation here becomes a kernel that LLVM must compile, scalar ones too, so ther
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -37,15 +38,18 @@ def _at(array: Array, *indices: Array) -> Array:
 class Walk:
     """One call's plan, and the loop over its rows."""
 
-    def __init__(self, problem: Problem, key: Array) -> None:
+    def __init__(self, problem: Problem, key: Array, pages: Array | None = None) -> None:
         self.scope = scope = problem.scope
         self.platform = problem.target.platform
-        mask, kv_heads = problem.terms.mask, key.shape[1]
-        self.shared_keys = kv_heads * scope.kv_len if len(key) < scope.batch else 0  # that all examples share
-        if scope.batch * kv_heads * scope.kv_len >= 2**31:
+        mask, kv_heads = problem.terms.mask, key.shape[1 if pages is None else 2]
+        self.pages, self.page_size = pages, key.shape[1]
+        is_shared = pages is None and len(key) < scope.batch
+        self.shared_keys = kv_heads * scope.kv_len if is_shared else 0  # that all examples share
+        count = scope.batch * kv_heads * scope.kv_len if pages is None else math.prod(key.shape[:3])
+        if count >= 2**31:
             raise ValueError(
-                f"the xla backend takes under 2**31 keys in a call, and got {scope.batch} examples of "
-                f"{kv_heads} heads of {scope.kv_len}; pass fewer examples at a time."
+                f"the xla backend takes under 2**31 keys in a call, and got {count} in all examples and heads; "
+                "pass fewer examples at a time."
             )
         self.group = scope.heads // kv_heads
         self.size = size = blocking.choose(mask, scope, kv_heads)
@@ -61,6 +65,14 @@ class Walk:
         self.score_cut = features.cut([terms.modify, terms.keep], scope, 1, 1)
         self.terms = terms.with_exprs(*self.mask_cut.exprs, *self.score_cut.exprs)
         self.shape = (scope.batch * scope.heads // size.heads, ceil_div(scope.q_len, size.q_tile))
+
+    def address(self, kv_heads: Array, kv: Array) -> Array:
+        """Where these keys lie among all. The heads are counted on through the examples."""
+        if self.pages is None:
+            return kv_heads * self.scope.kv_len + kv
+        count, size = np.int32(self.scope.heads // self.group), np.int32(self.page_size)
+        page = _at(self.pages, lax.div(kv_heads, count), lax.div(kv, size))
+        return (page * size + lax.rem(kv, size)) * count + lax.rem(kv_heads, count)
 
     def to_rows(self, x: Array, padding: float = 0) -> Array:
         """From [B, H, Lq, ...] to [blocks of heads, heads, rows, q_tile, width]."""
@@ -175,18 +187,18 @@ class Row:
 
 
 class Step:
-    """A row's queries against the keys at positions `kv`. Keys and values come as [B * Hkv * Lkv, width]."""
+    """A row's queries against the keys at positions `kv`. Keys and values come as [all of them, width]."""
 
     def __init__(self, row: Row, kv: Array, allowed: Array) -> None:
         walk = row.walk
         self.row, self.kv, self.allowed = row, kv, allowed
         self.leaf = functools.partial(row.leaf, walk.score_cut, row.heads, kv)
         kv_heads = lax.div(row.heads[:: row.size.group], np.int32(walk.group))
-        self._tokens = kv_heads[:, None] * walk.scope.kv_len + kv
+        self._tokens = walk.address(kv_heads[:, None], kv)
         self._of_mask = functools.partial(row.leaf, walk.mask_cut, row.heads[:1], kv)
         self._visible = walk.terms.visible
-        self._is_contiguous = walk.schedule is None
-        self.slots = 1 if self._is_contiguous else row.size.slots
+        self._is_contiguous = walk.schedule is None and walk.pages is None
+        self.slots = 1 if walk.schedule is None else row.size.slots
 
     def read(self, array: Array) -> Array:
         if shared := self.row.walk.shared_keys:

@@ -141,7 +141,7 @@ def _planned(
         traced = graph.traced(text, own, default)
         numbers = {f"t{number - first}": number for number in learned}
         flowing = traced.differentiated(numbers)
-        translation = _translated(kind, traced, _ends(sizes, moves), flowing)
+        translation = _translated(kind, traced, sizes, moves, flowing)
 
         @functools.cache
         def number_of(table: Any) -> int:
@@ -169,16 +169,19 @@ def _planned(
     return _Plan(lowered, wanted, captured)
 
 
-def _translated(kind: str, traced: graph.Graph, ends: dict[str, tuple[int, int]], flowing: set[fx.Node]) -> Translation:
+def _translated(
+    kind: str, traced: graph.Graph, sizes: Sizes, moves: Sequence[Move], flowing: set[fx.Node]
+) -> Translation:
+    ends, moves_b = _ends(sizes, moves), any(move.side == "b" for move in moves)
     try:
-        frozen = Translation(traced, kind == "mask_mod", ends)
+        frozen = Translation(traced, kind == "mask_mod", ends, moves_b=moves_b)
     except Unsupported as cause:
         raise ValueError(
             f"the {kind} needs {cause} for each pair of query and key, which the kernels cannot do. Apply it "
             "to the query's and the key's side apart, as in `f(a[q_idx]) * g(b[kv_idx])`, or index a table "
             "that is computed outside, as in `table[q_idx - kv_idx]`; `.int()` or `.float()` narrows an int64."
         ) from None
-    return Translation(traced, False, ends, flowing, frozen.too_deep) if flowing else frozen
+    return Translation(traced, False, ends, flowing, frozen.too_deep, moves_b) if flowing else frozen
 
 
 def _ends(sizes: Sizes, moves: Sequence[Move]) -> dict[str, tuple[int, int]]:

@@ -14,7 +14,7 @@ from jax_kernels.arrays import ceil_div
 from jax_kernels.expr import integers
 from torch_bsattn._mask.flex.graph import Graph, example
 from torch_bsattn._mask.flex.script import POSITIONS
-from torch_bsattn._mask.flex.translate import WORD, Table
+from torch_bsattn._mask.flex.translate import WORD, Table, varies_with
 from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._mask.syntax import Move
 
@@ -72,23 +72,38 @@ class Replay(NamedTuple):
             "q": (first, last),
             "kv": (0, self.sizes.kv_len),
         }
-        reads = self.graph.reads[node]
+        reads = varies_with(self.graph.reads[node], any(move.side == "b" for move in self.moves))
         at = {
             name: torch.arange(*(span if name in reads else (0, 1)), device=self.device) for name, span in spans.items()
         }
-        for side, operand, is_relative in (move for move in self.moves if move.side in reads):
-            table = self.operands[operand]
-            table = (table[:, slice(*spans[side])] if table.dim() == 2 else table.reshape(-1, 1)).long()
-            at[side] = (at[side] + table if is_relative else table).clamp(-limits.MAX_POSITION, limits.MAX_POSITION)
+        b, owner = at["b"][:, None], "q" if "q" in reads else "kv"  # [B or 1, 1 or the tokens of that side]
+        sequences = None
+
+        def of_tokens(table: Tensor, side: str) -> Tensor:
+            return table if table.shape[1] == 1 else table[:, slice(*spans[side])]
+
+        for side, operand, is_relative in self.moves:
+            table = self.operands[operand + (side == "b" and owner == "kv")].long()
+            if side == "b":
+                sequences = of_tokens(table, owner)
+                b = sequences if "b" in reads else b
+            elif side in reads:
+                if table.dim() < 2:  # a value for each example
+                    is_shared = sequences is None or table.numel() == 1
+                    table = table.reshape(-1, 1) if is_shared else table[sequences]
+                else:
+                    table = of_tokens(table, side)
+                at[side] = (at[side] + table if is_relative else table).clamp(-limits.MAX_POSITION, limits.MAX_POSITION)
         q, kv = (at[side].reshape(-1, at[side].shape[-1]) for side in ("q", "kv"))
-        batch = max(len(at["b"]), len(q), len(kv))
+        batch = max(len(b), len(q), len(kv))
 
         def mapped(*positions: Tensor) -> Tensor:
             return self._run(node, *positions)
 
-        for axes in ((None, None, None, 0), (None, None, 0, None), (None, 0, None, None), (0, None, 0, 0)):
+        along = {side: 0 if side == owner and b.shape[1] > 1 else None for side in ("q", "kv")}
+        for axes in ((along["kv"], None, None, 0), (along["q"], None, 0, None), (None, 0, None, None), (0, None, 0, 0)):
             mapped = torch.vmap(mapped, axes)
-        return mapped(at["b"].expand(batch), at["h"], q.expand(batch, -1), kv.expand(batch, -1))
+        return mapped(b.expand(batch, -1).squeeze(1), at["h"], q.expand(batch, -1), kv.expand(batch, -1))
 
     def _bits(self, node: fx.Node) -> Tensor:
         """int32 [B or 1, H or 1, q_len, words]: key `kv` is bit `kv % 32` of word `kv // 32`."""

@@ -35,7 +35,7 @@ _MOST_LEARNED_CHOICES = 4
 _MAX_DEPTH = 150  # the kernels walk an expression recursively
 _CPU = torch.device("cpu")
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in (BOOL, *typed.INTEGERS, *FLOATS)}
-_OWN = {side: Expr(side, value=f"own_{side}") for side in ("q", "kv")}
+_OWN = {side: Expr(side, value=f"own_{side}") for side in ("b", "q", "kv")}
 
 
 class Table(NamedTuple):
@@ -48,6 +48,11 @@ class Table(NamedTuple):
     kind: str
     node: fx.Node
     is_narrow: bool = False
+
+
+def varies_with(reads: frozenset[str], moves_b: bool) -> frozenset[str]:
+    """Where each token has a `b` of its own, what reads it and no key is worked out for each query."""
+    return reads | {"q"} if moves_b and "b" in reads and "kv" not in reads else reads
 
 
 class Translation:
@@ -64,7 +69,9 @@ class Translation:
         ends: Mapping[str, tuple[int, int]],
         learned: Collection[fx.Node] = (),
         too_deep: Collection[fx.Node] = (),
+        moves_b: bool = False,
     ) -> None:
+        self._moves_b = moves_b
         self._graph, self._is_mask, self._learned = source, is_mask, learned
         self.too_deep = set(too_deep)
         self._at_edges, self._in_sums = where_bits_matter(source, is_mask)
@@ -248,8 +255,8 @@ class Translation:
         return self._indexed(Table("tokens", node), self._own_positions(node))
 
     def _own_positions(self, node: fx.Node) -> tuple[Expr, ...]:
-        reads = self._graph.reads[node]
-        return Expr("b"), Expr("h"), *(_OWN[side] if side in reads else constant(0) for side in ("q", "kv"))
+        reads = varies_with(self._graph.reads[node], self._moves_b)
+        return _OWN["b"], Expr("h"), *(_OWN[side] if side in reads else constant(0) for side in ("q", "kv"))
 
     def _indexed(self, table: Table, positions: Sequence[Expr]) -> Indexed:
         """The node's value, from a table that has an axis for each of `positions` before the value's own."""

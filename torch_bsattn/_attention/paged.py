@@ -1,0 +1,67 @@
+"""Packed queries against a paged cache, which the kernels read in place.
+
+A tile of queries from many sequences would meet the keys of them all. So the queries are cut into *runs* of one size,
+each from a single sequence, and each run is an example of the call, with its sequence's row of the table.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bsattn._attention import dispatch
+from torch_bsattn._attention.packing import Places, packing
+from torch_bsattn._attention.sequences import Sequences
+from torch_bsattn._mask import syntax
+from torch_bsattn._mask.conversions import intersect
+from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Operand
+
+_LONGEST_RUN_BITS = 7  # a tile
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, given: Sequences, mask: Mask | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """(out, lse), as `varlen_attn` gives them."""
+    assert given.pages is not None
+    tokens, count = query.shape[0], given.q_starts.shape[0]
+    bits = 0  # the runs are no longer than the mean sequence, so their padding is less than the queries
+    while bits < _LONGEST_RUN_BITS and count * (2 << bits) <= tokens:
+        bits += 1
+    size = 1 << bits
+    run_counts = torch.bitwise_right_shift(given.q_lengths.long() + (size - 1), bits).int()  # torch_xla's `//` rounds
+    first_runs = run_counts.cumsum(0, dtype=torch.int32).int() - run_counts
+    runs = packing(first_runs, run_counts, (tokens + count * (size - 1)) // size)
+    sequence, first = runs.sequence, runs.position * size
+    left = given.q_lengths[sequence] - first  # of the sequence's queries, from the run's first on
+    rows = (given.q_starts[sequence] + first)[:, None] + torch.arange(size, dtype=torch.int32, device=query.device)
+
+    offsets = given.kv_lengths[sequence] - left, left.new_zeros(1)
+    places = Places((sequence[:, None], sequence[:, None]), *offsets, count, given.max_k)
+    results = dispatch.attend(
+        query[rows.clamp(0, max(tokens - 1, 0))].transpose(1, 2),
+        key,
+        value,
+        pages=given.pages[sequence],
+        mask=intersect(_below(left, given.kv_lengths[sequence]), places.mask(mask)),
+        places=places,
+        **options,
+    )
+
+    queries = packing(given.q_starts, given.q_lengths, tokens)
+    slot = (first_runs[queries.sequence] * size + queries.position).clamp(0, max(rows.numel() - 1, 0))
+    out, lse = results.out.transpose(1, 2).flatten(0, 1)[slot], results.lse.transpose(0, 1).flatten(1)[:, slot]
+    no_keys = -torch.inf if options["sinks"] is None else options["sinks"].float()[:, None]
+    return torch.where(queries.is_used[:, None, None], out, 0), torch.where(queries.is_used, lse, no_keys)
+
+
+def _below(queries: Tensor, keys: Tensor) -> Mask:
+    """Each example has so many of both."""
+    ends = [
+        syntax.apply("lt", side, syntax.take(number, syntax.B)) for number, side in enumerate((syntax.Q, syntax.KV))
+    ]
+    operands = tuple([Operand(x, "lengths", ("batch",), "positions") for x in (queries, keys)])
+    return Mask("lengths", syntax.apply("and", *ends), operands)
