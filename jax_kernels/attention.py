@@ -13,6 +13,7 @@ from jax_kernels.backends.softmax import Running
 from jax_kernels.biases.wrapped import WithBiases
 from jax_kernels.distributed.mapped import OnEachShard
 from jax_kernels.distributed.partition import Shards
+from jax_kernels.distributed.single import OnOneShard
 from jax_kernels.expr import dropout
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply
 from jax_kernels.expr.parse import ARGUMENTS, Reader
@@ -34,11 +35,17 @@ class Options(NamedTuple):
     backend: str = "auto"
     shards: Shards | None = None
     learned: tuple[int, ...] = ()  # the operands whose gradients the backward gives
+    shard: tuple[int, int, int] | None = None  # if the arrays are those of one shard alone, its numbers
+
+    def sizes(self, inputs: Inputs) -> tuple[int, int, int, int]:
+        """The whole call's batch, heads, queries and keys."""
+        counts = self.shards if self.shards and self.shard else (1, 1, 1)
+        batch, heads, q_len = (size * count for size, count in zip(inputs.query.shape[:3], counts, strict=False))
+        return batch, heads, q_len, inputs.kv_len()
 
 
 def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
-    batch, heads, q_len, width = inputs.query.shape
-    scope = Scope(batch, heads, q_len, inputs.kv_len())
+    scope, width = Scope(*options.sizes(inputs)), inputs.query.shape[3]
     reader = Reader(scope, inputs.operands, inputs.extents)
     mask = reader.read(options.mask)
     for side, extent in scope.extents.items():
@@ -79,7 +86,9 @@ def _backend_name(options: Options, target: Target, inputs: Inputs) -> str:
 
 def _backend(options: Options, target: Target, inputs: Inputs) -> Any:
     backend = WithBiases(backends.load(_backend_name(options, target, inputs), target, "attention"))
-    return backend if options.shards is None else OnEachShard(backend, options.shards)
+    if options.shards is None:
+        return backend
+    return OnOneShard(backend, options.shards, options.shard) if options.shard else OnEachShard(backend, options.shards)
 
 
 def forward(options: Options, target: Target, *arrays: Array) -> Results:

@@ -58,9 +58,9 @@ class Partition:
     the queries, and no gather. Any other is read whole, at global positions.
     """
 
-    def __init__(self, whole: Problem, shards: Shards) -> None:
+    def __init__(self, whole: Problem, shards: Shards, chosen: tuple[Own, Own] | None = None) -> None:
         self._target, scope = whole.target, whole.scope
-        self.queries, self.keys = reach.choose(whole.terms.mask, scope, shards.sequence)
+        self.queries, self.keys = chosen or reach.choose(whole.terms.mask, scope, shards.sequence)
         self._exchanges = {
             "b": Own(shards.batch, scope.batch // shards.batch),
             "h": Own(shards.heads, scope.heads // shards.heads),
@@ -99,6 +99,20 @@ class Partition:
         scope = Scope(batch, heads, q_len, kv_len, tables, self._likely)
         return Problem(self._terms, scope, self._target, self._hides_no_key, self.learned)
 
+    def problem_of(self, numbers: Sequence[int]) -> Problem:
+        """That of the shard with these numbers along the batch, the heads and the sequence, if it fetches nothing."""
+        tables = zip(self._slices, self.inputs()[0], strict=True)
+        shares = [None if table is None else jnp.asarray(table)[self._share(x, numbers)] for x, table in tables]
+        return self.problem(shares, np.int32(numbers[2]))
+
+    def _share(self, piece: _Slice, numbers: Sequence[int]) -> tuple[slice, ...]:
+        shape = self._tables[piece.table].shape
+        where = [slice(None)] * len(shape)
+        for axis in piece.sharded:
+            span, number = shape[axis.number] // self._exchanges[axis.side].count, numbers["bhq".index(axis.side)]
+            where[axis.number] = slice(number * span, (number + 1) * span)
+        return tuple(where)
+
     def give_back(self, inputs: Sequence[Any], gradients: Sequence[Array], shard: Array) -> list[Array]:
         """Inside `shard_map`, from the gradients of the learned tables to those of its share of `inputs()`."""
         results = []
@@ -109,11 +123,13 @@ class Partition:
             results.append(lax.psum(own, tuple(sorted(set(MESH_AXIS.values()) - dividing))))
         return results
 
-    def joined(self, gradients: Sequence[Array]) -> tuple[Array, ...]:
-        """From what `give_back` gave, to the gradients of the whole problem's learned tables."""
+    def joined(self, gradients: Sequence[Array], numbers: Sequence[int] | None = None) -> tuple[Array, ...]:
+        """From what `give_back` gave, or the one shard of these `numbers`, to the gradients of the whole tables."""
         totals = {table: jnp.zeros(self._tables[table].shape, jnp.float32) for table in self._learned_tables}
         for number, gradient in zip(self.learned, gradients, strict=True):
-            totals[self._slices[number].table] += gradient
+            piece = self._slices[number]
+            total = totals[piece.table]
+            totals[piece.table] = total.at[self._share(piece, numbers)].add(gradient) if numbers else total + gradient
         return tuple(totals.values())
 
     def _view(self, piece: _Slice, table: Array, shard: Array) -> Array:

@@ -134,13 +134,11 @@ X = torch.zeros(2, 4, 40, 16)
     ("changes", "words"),
     [
         ({"query": X[0]}, "pass 4 axes"),
-        ({"key": X.half()}, "one dtype"),
         ({"key": X[..., :8]}, "same width"),
         ({"key": X[:, :2], "value": X[:, :2]}, "enable_gqa=True"),
         ({"key": X[:, :3], "value": X[:, :3], "enable_gqa": True}, "does not divide"),
         ({"key": X[:1], "value": X[:1]}, "BlockMask of batch size 2"),
         ({"key": X[:1], "value": X[:1], "block_mask": (40, 40)}, "BlockMask of batch size 2"),
-        ({"block_mask": (40, 50)}, "covers 50 keys"),
         ({"return_lse": True, "return_aux": BOTH}, "pass only return_aux"),
     ],
 )
@@ -152,6 +150,14 @@ def test_what_torch_refuses_raises_the_same_kind_of_error(changes, words):
         torchs.flex_attention(**arguments)
     with pytest.raises(theirs.type, match=words):
         bsa.flex_attention(**arguments)
+
+
+def test_where_torchs_versions_differ_the_error_is_that_of_2_9():
+    """2.15 takes mixed dtypes, and raises a RuntimeError for the mask."""
+    with pytest.raises(ValueError, match="one dtype"):
+        bsa.flex_attention(X, X.half(), X)
+    with pytest.raises(ValueError, match="covers 50 keys"):
+        bsa.flex_attention(X, X, X, block_mask=block_mask(lengths=(40, 50)))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.isolated import ROOT, run_python
+from tests.support.isolated import LOOPBACK, ROOT, run_python
 
 OPTIONAL = ("torch_xla", "torchax", "transformers")
 
@@ -26,6 +26,9 @@ def test_it_runs(program):
             pytest.skip(f"{package} is not available")
     if "use_spmd" in program or "import torchax" in program:  # both change a process for good
         run_python(program, CPU_NUM_DEVICES="4")
+        return
+    if "init_process_group" in program:
+        run_python(program, RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0", **LOOPBACK)
         return
     try:
         exec(program, {"__name__": "__main__"})

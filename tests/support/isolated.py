@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 # For a process that takes no chip. Whatever it is not told here, libtpu or torch_xla asks a cloud metadata server.
 OFF_THE_CHIP = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
 SOME_HOST = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # What importing torch_xla or JAX leaves in the environment of a TPU host, and what conftest.py does anywhere.
 _INHERITED = (

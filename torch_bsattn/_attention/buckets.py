@@ -92,7 +92,7 @@ def call(run: Callable[..., list[Tensor]], options: Options, inputs: Inputs, *ot
 
 def _may_pad(options: Options, inputs: Inputs) -> bool:
     is_short = max(inputs.query.shape[2], inputs.key.shape[2]) <= LONGEST
-    is_eager = inputs.query.device.type in ("cpu", "cuda")
+    is_eager = inputs.query.device.type in ("cpu", "cuda") and options.shards is None
     return is_eager and is_short and inputs.pages is None and not syntax.depends_on_length(options.mask)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from jax_kernels import records
 from jax_kernels.records import Inputs, Results
 from torch_bsattn import _checks, _compat, _transports, masks
-from torch_bsattn._attention import operators, placements, seeds, validation
+from torch_bsattn._attention import dtensors, operators, placements, seeds, validation
 from torch_bsattn._attention.autograd import Attention
 from torch_bsattn._attention.packing import Places
 from torch_bsattn._mask import syntax
@@ -48,16 +48,18 @@ def attend(
     `places` is what the `score_mod` sees. With `pages`, the key and the value are a paged cache, as in `Inputs`.
     """
     query, key, value = _autocast("query", query), _autocast("key", key), _autocast("value", value)
+    division = dtensors.division_of(query)
+    query, key, value = division.inputs(query, key, value)
     seen = (key, value) if pages is None else (_as_if_gathered(key, pages), _as_if_gathered(value, pages))
-    sizes = validation.check_inputs(query, *seen, _checks.flag("enable_gqa", enable_gqa))
+    sizes = division.sizes(validation.check_inputs(query, *seen, _checks.flag("enable_gqa", enable_gqa)))
     scale, softcap, dropout_p = validation.check_numbers(scale, softcap, dropout_p)
     _checks.backend(backend)
     placement, batch_shards = placements.place(mesh, partition_spec, query, seen[0])
     if batch_shards > 1 and key.shape[0] != sizes.batch:
         key, value = key.expand(sizes.batch, -1, -1, -1), value.expand(sizes.batch, -1, -1, -1)
     if sinks is not None:
-        validation.check_sinks(sinks, query)
-        sinks = sinks.float()
+        validation.check_sinks(sinks, sizes.heads, query.device)
+        sinks = division.own_heads(division.table("sinks", sinks, ("heads",))).float()
 
     mask = intersect(mask, masks.causal() if _checks.flag("is_causal", is_causal) else None)
     mod_source = syntax.SCORE
@@ -66,15 +68,17 @@ def attend(
         mod_source, of_mod = record.score_mod(
             score_mod, query.device, _needs_gradient(query, key) or _compat.is_exporting()
         )
+        of_mod = division.operands(of_mod)
         if places is not None:
             mod_source, of_mod = places.moved(mod_source, of_mod)
     for table in () if bias is None else bias if isinstance(bias, tuple) else (bias,):
         validation.check_bias_shape(_checks.dense_tensor("attn_mask", table), sizes, batch_axes)
+        table = division.table("attn_mask", table, ("batch", "heads", "q", "kv")[-table.dim() :])
         table = _autocast("attn_mask", shared_once(table, table.dim()))
         validation.check_bias_dtype(table, query)
         finite, term, operand = from_bias(table, len(of_mod), batch_axes)
         mask, mod_source, of_mod = intersect(mask, finite), syntax.apply("add", mod_source, term), (*of_mod, operand)
-    mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, mask._operands)
+    mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, division.operands(mask._operands))
     operands = _snapshots(of_mask, of_mod, sizes, query.device)
     seed = seeds.draw(query.device) if dropout_p else None
     slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, pages, tuple(operands)))
@@ -89,13 +93,13 @@ def attend(
         softcap=softcap,
         dropout_p=dropout_p,
         backend=backend,
-        placement=placement,
+        placement=placement or division.placement,
         bools=operators.mark_bools(operands),
     )
     if torch.compiler.is_dynamo_compiling() and not _needs_gradient(*tensors):
         # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
-        return Results(*Attention.forward(tuple(static), *tensors))
-    return Results(*_transports.apply(Attention, query.device, tuple(static), *tensors))
+        return division.results(Results(*Attention.forward(tuple(static), *tensors)))
+    return division.results(Results(*_transports.apply(Attention, query.device, tuple(static), *tensors)))
 
 
 def _as_if_gathered(cache: Tensor, pages: Tensor) -> Tensor:

@@ -51,11 +51,19 @@ def mark_bools(operands: Sequence[Tensor]) -> str:
     return "".join(["b" if operand.dtype == torch.bool else "-" for operand in operands])
 
 
+def _options(static: Static) -> attention.Options:
+    """But for what lowering and flattening add."""
+    shards, _, shard = placements.read(static.placement)
+    return attention.Options(
+        "", "", "", static.scale, static.softcap, static.dropout_p, static.backend, shards, (), shard
+    )
+
+
 def _lowered(static: Static, inputs: Inputs) -> lowering.Lowered:
     """Any mask_mod and score_mod, as plain source and tables."""
     query, sources = inputs.query, (static.mask, static.score_mod)
     operands = [x.bool() if mark == "b" else x for x, mark in zip(inputs.operands, static.bools, strict=True)]
-    sizes = Sizes(query.shape[0], query.shape[1], query.shape[2], inputs.kv_len())
+    sizes = Sizes(*_options(static).sizes(inputs))
     return lowering.lower_with_gradients(sources, operands, static.learned, sizes, query.device)
 
 
@@ -63,11 +71,8 @@ def _call(
     kernel: Callable[..., Any], static: Static, lowered: lowering.Lowered, inputs: Inputs, *others: Any
 ) -> list[Tensor]:
     mask, score_mod = lowered.sources
-    shards, devices = placements.read(static.placement)
-    options = attention.Options(
-        "", mask, score_mod, static.scale, static.softcap, static.dropout_p, static.backend, shards, lowered.learned
-    )
-    run = functools.partial(_carry, kernel, options, devices)
+    options = _options(static)._replace(mask=mask, score_mod=score_mod, learned=lowered.learned)
+    run = functools.partial(_carry, kernel, options, placements.read(static.placement).devices)
     return buckets.call(run, options, inputs._replace(operands=tuple(lowered.operands)), *others)
 
 

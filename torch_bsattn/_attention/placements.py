@@ -6,7 +6,7 @@ import functools
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,13 +63,23 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
     return placement, counts[0]
 
 
+def of_one_shard(counts: Sequence[int], numbers: Sequence[int]) -> str:
+    """Text for `read`, for a process that holds a single shard. Both go by the batch, the heads and the sequence."""
+    return f"[[{counts[0]}, {counts[1]}, {counts[2]}, 1], null, {numbers[0]}, {numbers[1]}, {numbers[2]}]"
+
+
+class Placement(NamedTuple):
+    shards: Shards | None = None
+    devices: tuple[int, ...] | None = None  # of each shard, if the call's tensors are whole
+    shard: tuple[int, int, int] | None = None  # or else the numbers of theirs
+
+
 @functools.lru_cache(64)
-def read(placement: str) -> tuple[Shards | None, tuple[int, ...] | None]:
-    """(the shards, the device of each)."""
+def read(placement: str) -> Placement:
     if not placement:
-        return None, None
-    counts, devices = json.loads(placement)
-    return Shards(*counts), tuple(devices)
+        return Placement()
+    counts, devices, *numbers = json.loads(placement)
+    return Placement(Shards(*counts), devices and tuple(devices), tuple(numbers) or None)
 
 
 @torch.compiler.assume_constant_result

@@ -105,11 +105,11 @@ def check_paged(backend: str, placement: str) -> None:
         raise ValueError("a paged cache cannot be sharded under SPMD; give each chip a process and a cache of its own.")
 
 
-def check_sinks(sinks: Tensor, query: Tensor) -> None:
+def check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
     _checks.dense_tensor("sinks", sinks)
     if sinks.dtype not in _checks.FLOATS:
         raise TypeError(f"sinks has dtype {sinks.dtype}; convert it to float32, bfloat16 or float16.")
-    if sinks.shape != query.shape[1:2]:
-        raise ValueError(f"sinks has shape {list(sinks.shape)}; pass one logit a query head, [{query.shape[1]}].")
-    if sinks.device != query.device:
-        raise ValueError(f"sinks is on {sinks.device} but query is on {query.device}; move them to one device.")
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks has shape {list(sinks.shape)}; pass one logit a query head, [{heads}].")
+    if sinks.device != device:
+        raise ValueError(f"sinks is on {sinks.device} but query is on {device}; move them to one device.")

@@ -1,0 +1,141 @@
+"""DTensor inputs. Every one of test_dtensor.py's processes runs all of these, in order."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import torch_bsattn as bsa
+from tests.support.biases import score_mod_of, tables_of
+from tests.support.reference import assert_as_accurate, dense_attention, inputs, positions, with_gradients
+from torch_bsattn import masks
+
+MESH = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("x", "y"))
+BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
+IDS = torch.stack([torch.arange(160) // size for size in (50, 70, 160, 9)])
+LAYOUT = torch.rand(4, 4, 5, 5, generator=torch.manual_seed(0)) < 0.8
+Q, KV = positions(160)
+
+
+def placed(tensor, *placements):
+    """Differentiably, from the whole tensor that every process has."""
+    return DTensor.from_local(tensor, MESH, [WHOLE, WHOLE]).redistribute(MESH, placements)
+
+
+def check(attend, dense, tensors, placements):
+    """`attend` gets the tensors placed, each in its own way."""
+
+    def ours(*leaves):
+        results = attend(*(placed(x, *own) for x, own in zip(leaves, placements, strict=True)))
+        assert all(x.placements == tuple(placements[0]) for x in results)
+        return [x.full_tensor() for x in results]
+
+    runs = (ours, tensors), (dense, [x.double() for x in tensors]), (dense, tensors)
+    for number, three in enumerate(zip(*(with_gradients(*run) for run in runs), strict=True)):
+        assert_as_accurate(f"result {number}", *three, torch.float32)
+
+
+def case_masks_and_sinks_are_those_of_the_whole_call():
+    allowed = (IDS[:, None, :, None] == IDS[:, None, None]) & LAYOUT[:, :, Q // 32, KV // 32] & (KV <= Q)
+    for own in ((BATCH, HEADS), (SEQUENCE, SEQUENCE), (HEADS, WHOLE)):
+        ids = placed(IDS, *(Shard(1) if x == SEQUENCE else WHOLE if x == HEADS else x for x in own))
+        mask = masks.documents(ids) & masks.from_blocks(placed(LAYOUT, BATCH, HEADS), 32)
+
+        def attend(query, key, value, sinks, mask=mask):
+            options = {"is_causal": True, "enable_gqa": True, "return_lse": True}
+            return bsa.block_sparse_attention(query, key, value, mask, sinks=sinks, **options)
+
+        tensors = [*inputs(4, 4, 160, width=8, kv_heads=2), torch.randn(4)]
+        check(attend, lambda *x: dense_attention(*x, allowed=allowed), tensors, [own] * 3 + [(WHOLE, Shard(0))])
+
+
+def case_learned_biases_and_a_key_head_that_all_share():
+    kinds, tensors = ["head", "query", "distance", "any"], inputs(2, 4, 64, width=8, kv_heads=1)
+
+    def attend(query, key, value, bias, *tables):
+        return bsa.block_sparse_attention(
+            query, key, value, bias, score_mod=score_mod_of(kinds, tables), return_lse=True
+        )
+
+    def dense(query, key, value, bias, *tables):
+        at = torch.meshgrid(*map(torch.arange, (2, 4, 64, 64)), indexing="ij")
+        return dense_attention(query, key, value, modify=lambda s: score_mod_of(kinds, tables)(s, *at) + bias)
+
+    given = [*tensors, torch.randn(4, 64, 64), *tables_of(kinds, tensors)]
+    check(attend, dense, given, [(HEADS, SEQUENCE), *[(WHOLE, SEQUENCE)] * 2, (Shard(0), WHOLE), *[(WHOLE, WHOLE)] * 4])
+
+
+def case_batch_and_heads_need_no_collective():
+    tensors = [distribute_tensor(x.requires_grad_(), MESH, [BATCH, HEADS]) for x in inputs(4, 4, 160, width=8)]
+    mask = masks.documents(placed(IDS, BATCH, WHOLE)) & masks.from_blocks(placed(LAYOUT, BATCH, HEADS), 32)
+    with CommDebugMode() as collectives:
+        out = bsa.flex_attention(*tensors, block_mask=mask)
+        gradients = torch.autograd.grad(out, tensors, out.detach())
+    assert collectives.get_total_counts() == 0
+    assert all(x.placements == (BATCH, HEADS) for x in gradients)
+
+
+def case_dropout_has_the_pattern_of_the_whole_call():
+    def dropped(*tensors):
+        torch.manual_seed(0)
+        return bsa.block_sparse_attention(*tensors, dropout_p=0.5)
+
+    tensors = inputs(2, 2, 32, width=8)
+    torch.testing.assert_close(dropped(*(placed(x, SEQUENCE, BATCH) for x in tensors)).full_tensor(), dropped(*tensors))
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(32, 32) for _ in range(4))
+        self.attention = bsa.BlockSparseAttention(masks.from_blocks(LAYOUT[0], 8), is_causal=True)
+
+    def forward(self, x):
+        tensors = [project(x).view(len(x), 40, 4, 8).transpose(1, 2) for project in (self.query, self.key, self.value)]
+        return self.out(self.attention(*tensors).transpose(1, 2).flatten(2))
+
+
+def case_a_compiled_layer_under_fsdp2_and_tensor_parallelism():
+    plain, x = Layer(), torch.randn(MESH.size(1), 2, 40, 32)
+    layer = copy.deepcopy(plain)
+    mesh = init_device_mesh("cpu", MESH.shape[::-1], mesh_dim_names=("data", "tensor"))
+    plan = {name: ColwiseParallel(use_local_output=False) for name in ("query", "key", "value")}
+    parallelize_module(layer, mesh["tensor"], plan | {"out": RowwiseParallel()})
+    layer.attention.compile(fullgraph=True, backend="aot_eager")
+    fully_shard(layer, mesh=mesh["data"])
+    layer(x[mesh.get_local_rank("data")]).square().mean().backward()
+    plain(x.flatten(0, 1)).square().mean().backward()
+    for ours, theirs in zip(layer.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+
+
+def case_what_cannot_work_is_explained():
+    x = torch.zeros(2, 4, 8, 4)
+    good = placed(x, HEADS, WHOLE)
+    for changes, error, message in [
+        ({"query": placed(x, Shard(3), WHOLE)}, ValueError, "shards its batch, heads or length"),
+        ({"query": DTensor.from_local(x, MESH, [Partial(), WHOLE])}, ValueError, "`redistribute` it"),
+        ({"key": placed(x, BATCH, WHOLE)}, ValueError, "sharded like the query, or replicated"),
+        ({"key": x}, TypeError, "key is not"),
+        ({"query": x}, TypeError, "key is a DTensor but the query is not"),
+        ({"query": placed(x[:, :, :7], SEQUENCE, WHOLE)}, ValueError, "7 tokens"),
+        ({"value": distribute_tensor(x, MESH["x"], [HEADS])}, ValueError, "use one mesh"),
+        ({"attn_mask": torch.zeros(8, 8, requires_grad=True)}, TypeError, "only its own part"),
+        ({"attn_mask": masks.from_blocks(LAYOUT[0, :2], 2)}, ValueError, "2 heads but the query has 4"),
+    ]:
+        with pytest.raises(error, match=message):
+            bsa.block_sparse_attention(**{"query": good, "key": good, "value": good} | changes)
+
+
+def run_all():
+    for name, case in list(globals().items()):
+        if name.startswith("case_"):
+            torch.manual_seed(0)
+            case()
+            print(name, "passed", flush=True)
