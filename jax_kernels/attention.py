@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax_kernels import backends, records
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
+from jax_kernels.backends.listed import WithLists
 from jax_kernels.backends.softmax import Running
 from jax_kernels.biases.wrapped import WithBiases
 from jax_kernels.distributed.mapped import OnEachShard
 from jax_kernels.distributed.partition import Shards
 from jax_kernels.distributed.single import OnOneShard
-from jax_kernels.expr import dropout
+from jax_kernels.expr import block_maps, dropout
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply
 from jax_kernels.expr.parse import ARGUMENTS, Reader
 from jax_kernels.expr.scope import Scope
@@ -84,8 +85,13 @@ def _backend_name(options: Options, target: Target, inputs: Inputs) -> str:
     return backends.name(options.backend, target, head_bytes) if inputs.pages is None else "xla"
 
 
-def _backend(options: Options, target: Target, inputs: Inputs) -> Any:
-    backend = WithBiases(backends.load(_backend_name(options, target, inputs), target, "attention"))
+def _backend(options: Options, problem: Problem, inputs: Inputs) -> Any:
+    target = problem.target
+    name = _backend_name(options, target, inputs)
+    backend = WithBiases(backends.load(name, target, "attention"))
+    if options.shards is None and inputs.pages is None:
+        return WithLists(backend, WithBiases(backends.load("xla", target, "lists")), is_xla=name == "xla")
+    block_maps.check(problem.terms.mask, problem.scope)
     if options.shards is None:
         return backend
     return OnOneShard(backend, options.shards, options.shard) if options.shard else OnEachShard(backend, options.shards)
@@ -95,7 +101,7 @@ def forward(options: Options, target: Target, *arrays: Array) -> Results:
     """From `Inputs`."""
     inputs = records.unflatten(Inputs, options.slots, arrays)
     problem = pose(options, target, inputs)
-    saved: Saved = _backend(options, target, inputs).forward(problem, inputs)
+    saved: Saved = _backend(options, problem, inputs).forward(problem, inputs)
     return Results(lse=softmax.log_sum_exp(problem.terms, Running(saved.row_max, saved.row_sum)), **saved._asdict())
 
 
@@ -105,7 +111,7 @@ def backward(options: Options, target: Target, *arrays: Array) -> list[Array]:
     saved = records.unflatten(Saved, options.slots, arrays)
     cotangents = records.unflatten(Cotangents, options.slots, arrays)
     problem = pose(options, target, inputs)
-    gradients = _backend(options, target, inputs).backward(problem, inputs, saved, cotangents)
+    gradients = _backend(options, problem, inputs).backward(problem, inputs, saved, cotangents)
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sink_gradient(problem.terms, inputs.sinks, saved, cotangents))
     of_operands = zip(gradients.operands, options.learned, strict=True)

@@ -8,7 +8,7 @@ MAX_SHIFT = 1 << 28
 MAX_POSITION = (1 << 30) - 1  # after all shifts; with a window, or one more shift, it stays within int32
 MAX_DEPTH = 128  # of a mask's operators; expressions are walked recursively
 TABLE_BYTES = 1 << 30  # any one table that is quadratic in tiles, blocks or tokens
-BAND_BYTES = 1 << 28  # the tables of pairs that are made, for a band of queries, of a score_mod's smaller ones
+BAND_BYTES = 1 << 28  # what is made for one band of queries: a router's scores, or a score_mod's tables of pairs
 
 
 def check_table(what: str, size_bytes: int) -> None:

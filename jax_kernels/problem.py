@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jax_kernels.arrays import Array
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.target import Target
@@ -57,6 +58,15 @@ class Terms:
         return replace(self, mask=mask, visible=visible, modify=modify, keep=keep)
 
 
+class Lists(NamedTuple):
+    """The key blocks that each query chose. `plan.lists` says what an owner is."""
+
+    blocks: Array  # int32 [owners, q_len, k]
+    block_size: int
+    group: int  # the heads of an owner
+    is_by_query: bool  # or else they are walked by key block
+
+
 @dataclass(frozen=True)
 class Problem:
     terms: Terms
@@ -64,3 +74,4 @@ class Problem:
     target: Target
     hides_no_key: bool = False  # known of the whole problem, of which this is a shard
     learned: tuple[int, ...] = ()  # the tables of the scope whose gradients the backward gives
+    lists: Lists | None = None  # a pair must also be in these; only for the xla backend's `lists`

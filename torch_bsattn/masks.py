@@ -112,8 +112,8 @@ def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Ma
 def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
     """Each query block attends to the key blocks listed in `indices`, an integer [..., q_blocks, k].
 
-    The leading axes broadcast to [B, H]. The order is free, a repeat counts once, and -1, like any number
-    that is no block's, is unused.
+    The leading axes broadcast to [B, H], and the heads' may also count key heads. The order is free, a repeat counts
+    once, and -1, like any number that is no block's, is unused. With `block_size=(1, n)` each token has its own list.
     """
     shapes = "[q_blocks, k], after [heads] or [batch, heads] if they differ"
     indices = _checks.tensor("indices", indices, "integer", (2, 3, 4), shapes)
@@ -121,18 +121,31 @@ def from_block_indices(indices: _torch.Tensor, block_size: int | tuple[int, int]
     return _Mask(f"from_block_indices(indices, {block_size})", source, (operand,))
 
 
-def topk_blocks(query: _torch.Tensor, key: _torch.Tensor, k: int, *, block_size: int, causal: bool = True) -> _Mask:
-    """Each query block keeps its own key block and the `k` best others, for each example and query head.
+def topk_blocks(
+    query: _torch.Tensor,
+    key: _torch.Tensor,
+    k: int,
+    *,
+    block_size: int | tuple[int, int],
+    causal: bool = True,
+    pool: str = "mean",
+    per_group: bool = False,
+) -> _Mask:
+    """Each query block keeps its own key block and the `k` best others. With `block_size=(1, n)`, each token does.
 
-    A key block's score is its mean key times the query block's mean query. With `causal`, it is times the
-    query block's first query instead, and only earlier blocks compete; and-ed with `causal()`, no output then
-    depends on a later token. The choice is made here, on the tensors' device, and has no gradient.
+    A key block's score is the mean, or with `pool="max"` the largest, of its keys' products with the query block's
+    mean query. With `causal`, the query block's first query stands for it instead, and only earlier blocks compete;
+    and-ed with `causal()`, no output then depends on a later token. Each example and query head has its own choice,
+    or with `per_group`, the heads of a key head add up their scores and share one. The choice is made here, on the
+    tensors' device, and has no gradient.
     """
-    k, block_size = _checks.integer("k", k), _checks.integer("block_size", block_size, 1)
-    indices = _topk.best_blocks(query, key, k, min(block_size, _ENDLESS), _checks.flag("causal", causal))
-    lengths = (query.shape[2], key.shape[2])
-    source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", (block_size, block_size), lengths)
-    return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal})", source, (operand,))
+    k, sizes = _checks.integer("k", k), _checks.block_sizes(block_size)
+    causal, per_group = _checks.flag("causal", causal), _checks.flag("per_group", per_group)
+    bounded = min(sizes[0], _ENDLESS), min(sizes[1], _ENDLESS)
+    indices = _topk.best_blocks(query, key, k, bounded, causal, pool, per_group)
+    source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", sizes, (query.shape[2], key.shape[2]))
+    options = (', pool="max"' if pool == "max" else "") + (", per_group=True" if per_group else "")
+    return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal}{options})", source, (operand,))
 
 
 def from_mask_mod(fn: _Callable[..., _torch.Tensor]) -> _Mask:

@@ -7,7 +7,7 @@ A backend is a package with the modules `attention` and `matmul`. The first has 
     backward(problem, inputs, saved, cotangents) -> Gradients
 
 Its `GATHERS` says whether it takes biases of the kind "any". For `Gradients.operands` it gives the float32 gradient of
-each learned bias's table.
+each learned bias's table. The xla backend's `lists` has the same two functions, for a problem with `lists`.
 """
 
 from __future__ import annotations

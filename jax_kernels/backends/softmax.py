@@ -23,6 +23,7 @@ from jax_kernels.arrays import Array
 from jax_kernels.backends import refined
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr, dependents, evaluate
 from jax_kernels.problem import Bias, Terms
+from jax_kernels.records import Saved
 
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
 _WIDEST_SCALE = 2.0**32  # that a sink is divided by, with no risk of overflow
@@ -94,6 +95,14 @@ def normaliser(row_sum: Array) -> Array:
     """The factor that makes a row's weights add up to 1; 0 for a row with no key."""
     empty = row_sum == 0
     return jnp.where(empty, 0.0, 1 / jnp.where(empty, 1.0, row_sum))
+
+
+def merged(terms: Terms, first: Saved, second: Saved) -> Saved:
+    """The result for the pairs of both, which share none. At most one of them has the sink."""
+    row_max = jnp.maximum(first.row_max, second.row_max)
+    sums = [part.row_sum * _exp(terms, part.row_max - row_max) for part in (first, second)]
+    shares = [(row_sum * normaliser(sums[0] + sums[1]))[..., None] for row_sum in sums]
+    return Saved((first.out * shares[0] + second.out * shares[1]).astype(first.out.dtype), row_max, sums[0] + sums[1])
 
 
 def log_sum_exp(terms: Terms, state: Running) -> Array:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jax_kernels import limits
 from jax_kernels.arrays import Array
+from jax_kernels.expr.nodes import Expr
+from jax_kernels.expr.scope import Scope
 
 
 def listed(indices: Array, kv_blocks: int) -> Array:
-    """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
-    limits.check_table("a map of blocks", math.prod(indices.shape[:-1]) * kv_blocks)
+    """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing.
+
+    The compiler drops a map that nothing reads, so its size is left to `check`.
+    """
 
     def compared(indices: Array) -> Array:
         return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
@@ -26,6 +28,13 @@ def listed(indices: Array, kv_blocks: int) -> Array:
 
     # A TPU scatters one element at a time. A CPU would store the comparisons, cubic in a BlockMask's blocks.
     return lax.platform_dependent(indices, tpu=compared, default=scattered)
+
+
+def check(mask: Expr, scope: Scope) -> None:
+    """Before the mask's listed blocks are read as maps."""
+    for node in mask.walk():
+        if node.is_take and node.value in scope.listed:
+            limits.check_table("a map of blocks", scope.tables[node.value].size)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

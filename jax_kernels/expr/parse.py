@@ -16,7 +16,7 @@ import numpy as np
 from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps
 from jax_kernels.expr.nodes import KV, SCORE, B, Expr, H, Q, apply, constant, rewrite
-from jax_kernels.expr.scope import Scope
+from jax_kernels.expr.scope import Listed, Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 
 ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_b": B, "own_q": Q, "own_kv": KV}
@@ -112,6 +112,9 @@ class Reader:
                 return place.arguments[node]
             case bool() | int() | float():
                 return constant(node)
+            case ["group", count]:
+                size = max(self._scope.heads // max(count, 1), 1)
+                return place.arguments["h"] if size == 1 else apply("floordiv", place.arguments["h"], size)
             case ["size", int(operand) | ["listed", operand, _], axis] if self._extents:
                 ranks = [array.ndim for array in self._operands[: place.first_operand + operand + 1]]
                 return self._extents[2 + sum(ranks[:-1]) + axis % ranks[-1]]
@@ -143,6 +146,7 @@ class Reader:
         q_len, kv_len = self._scope.q_len, self._scope.kv_len
         match table:
             case ["listed", operand, block_size]:
+                self._scope.listed[len(self._scope.tables)] = Listed(self._operands[operand], block_size)
                 return block_maps.listed(self._operands[operand], ceil_div(kv_len, block_size))
             case ["bigbird", block_size, *pattern]:
                 # At least square, so that a shifted query finds the row that it had in training.

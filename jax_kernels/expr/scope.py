@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,13 @@ def _widened(elements: Array) -> Array:
     return elements.astype(np.float32) if elements.dtype in HALVES else elements
 
 
+class Listed(NamedTuple):
+    """What a map of blocks is made from."""
+
+    indices: Array  # int32 [..., q_blocks, k]
+    block_size: int  # in keys
+
+
 @dataclass
 class Scope:
     batch: int
@@ -28,6 +35,7 @@ class Scope:
     tables: list[Array] = field(default_factory=list)
     likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
     extents: dict[str, Expr] = field(default_factory=dict)  # how many of "q" and "kv" are real, if some are padding
+    listed: dict[int, Listed] = field(default_factory=dict)  # by the number of the table
 
     def length(self, side: str) -> int:
         return self.q_len if side == "q" else self.kv_len

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_kernels.arrays import Array, pad_to_multiple
+from jax_kernels.expr import block_maps
 from jax_kernels.expr.nodes import Expr, constant, evaluate
 from jax_kernels.expr.parse import ARGUMENTS, Reader
 from jax_kernels.expr.scope import Scope
@@ -29,9 +30,11 @@ class View(NamedTuple):
     kv_len: int
     details: tuple[int, ...] = ()  # whatever else the function asks for
 
-    def read(self, operands: Sequence[Array]) -> tuple[Expr, Scope]:
+    def read(self, operands: Sequence[Array], arguments: Mapping[str, Expr] = ARGUMENTS) -> tuple[Expr, Scope]:
         scope = Scope(self.batch, self.heads, self.q_len, self.kv_len)
-        return Reader(scope, operands).read(self.mask), scope
+        mask = Reader(scope, operands).read(self.mask, arguments)
+        block_maps.check(mask, scope)
+        return mask, scope
 
 
 def dense(view: View, target: Target, *operands: Array) -> tuple[Array]:
@@ -77,8 +80,7 @@ def picture(view: View, target: Target, *operands: Array) -> tuple[Array, Array,
     empty, and whether all are full. The details are (example, head, tile, span, stride).
     """
     example, head, tile, span, stride = view.details
-    scope = Scope(1, 1, view.q_len, view.kv_len)
-    mask = Reader(scope, operands).read(view.mask, {**ARGUMENTS, "b": constant(example), "h": constant(head)})
+    mask, scope = view.read(operands, {**ARGUMENTS, "b": constant(example), "h": constant(head)})
 
     q, kv = np.ogrid[0 : view.q_len : stride, 0 : view.kv_len : stride]
     # Scattered within the pixel: at its corner, a mask with a period that divides the stride would be solid.

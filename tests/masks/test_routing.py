@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torch_bsattn as bsa
+from jax_kernels import limits
 from tests.support import mask_mods
 from tests.support.inside import lowered
 from tests.support.isolated import ROOT
@@ -69,14 +70,33 @@ def test_topk_follows_its_rule(k, causal, lengths):
     assert torch.equal(mask.to_dense(2, 4, *lengths), routed(query.detach(), key, k, 8, causal))
 
 
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize(
+    ("pool", "per_group", "causal"), [("mean", True, True), ("max", True, False), ("max", False, True)]
+)
+def test_topk_for_each_token_by_maxima_and_by_groups(rows, pool, per_group, causal, monkeypatch):
+    monkeypatch.setattr(limits, "BAND_BYTES", 5000)
+    query, key, _ = inputs(2, 4, 75, width=8, kv_heads=2)
+    probes = torch.stack([x[:, :, 0] if causal else x.mean(2) for x in query.double().split(rows, 2)], 2)
+    products = (probes @ key.double().repeat_interleave(2, 1).mT).split(8, 3)
+    scores = torch.stack([x.mean(3) if pool == "mean" else x.amax(3) for x in products], 3)
+    scores = scores.unflatten(1, (2, 2)).sum(2).repeat_interleave(2, 1) if per_group else scores
+    own, block = torch.arange(0, 75, rows)[:, None] // 8, torch.arange(10)
+    competes = block < own if causal else block != own
+    best = layout_of(scores.masked_fill(~competes, -torch.inf).topk(3).indices, 10) & competes
+    mask = masks.topk_blocks(query, key, 3, block_size=(rows, 8), causal=causal, pool=pool, per_group=per_group)
+    assert torch.equal(mask.to_dense(2, 4, 75, 75), spread(best | (block == own), (rows, 8), 75, 75))
+
+
 def test_a_block_may_be_longer_than_any_sequence():
     query, key, _ = inputs(q_len=9, width=8)
     assert masks.topk_blocks(query, key, 1, block_size=2**70).to_dense(1, 1, 9, 9).all()
 
 
-def test_no_output_depends_on_a_later_token():
+@pytest.mark.parametrize("options", [{"block_size": 8}, {"block_size": (1, 8), "pool": "max", "per_group": True}])
+def test_no_output_depends_on_a_later_token(options):
     def attend(query, key, value):
-        mask = masks.topk_blocks(query, key, 2, block_size=8) & masks.causal()
+        mask = masks.topk_blocks(query, key, 2, **options) & masks.causal()
         return bsa.block_sparse_attention(query, key, value, mask)
 
     tensors, others = inputs(2, 2, 75, width=8), inputs(2, 2, 75, width=8, seed=1)
@@ -108,6 +128,7 @@ def test_routing_and_a_block_mask_are_compiled():
 
     def attend(query, key, value, block_mask):
         route = masks.topk_blocks(query, key, 2, block_size=8)
+        route |= masks.topk_blocks(query, key[:, :1], 1, block_size=(1, 4), pool="max", per_group=True)
         return module(query, key, value, route) + module(query, key, value, block_mask)
 
     module, tensors = bsa.BlockSparseAttention(is_causal=True), inputs(2, 2, 75, width=8)
@@ -165,6 +186,9 @@ QUERY, KEY, _ = inputs(1, 4, 64, width=8)
         (lambda: masks.from_block_indices(torch.zeros(3, 2).long(), 16), ValueError, "48 queries.*has 64"),
         (lambda: masks.topk_blocks(QUERY, KEY, -1, block_size=8), ValueError, "k is -1"),
         (lambda: masks.topk_blocks(QUERY, KEY, 1, block_size=0), ValueError, "block_size is 0"),
+        (lambda: masks.topk_blocks(QUERY, KEY, 1, block_size=(2, 8)), ValueError, r"or \(1, n\)"),
+        (lambda: masks.topk_blocks(QUERY, KEY, 1, block_size=8, pool="sum"), ValueError, 'pass "mean" or "max"'),
+        (lambda: masks.from_block_indices(torch.zeros(3, 4, 2).long(), 16), ValueError, "3 heads.*a divisor"),
         (lambda: masks.topk_blocks(QUERY, KEY[:, :3], 1, block_size=8), ValueError, "divides"),
         (lambda: masks.topk_blocks(QUERY[0], KEY, 1, block_size=8), ValueError, "query has shape"),
         (lambda: masks.topk_blocks(QUERY, KEY.long(), 1, block_size=8), TypeError, "key has dtype"),

@@ -13,8 +13,7 @@ from jax_kernels.records import Results
 from torch_bsattn._attention import placements
 from torch_bsattn._mask.operands import Operand, Sizes
 
-_AXES = ("batch", "heads", "q")  # of the query, that can be sharded
-_COUNTED = ("examples", "heads", "tokens")
+_COUNTED = ("examples", "heads", "tokens")  # by the query's axes that can be sharded
 
 
 def _torch() -> Any:
@@ -89,7 +88,8 @@ class Division(Undivided):
         kept: list[int | None] = [None for _ in self._divides]
         ends = [0] * (2 * tensor.dim())
         for axis in (0, 1):
-            own = axes.index(_AXES[axis]) if _AXES[axis] in axes else None
+            names = [name for name in (("batch",), ("heads", "groups"))[axis] if name in axes]
+            own = axes.index(names[0]) if names else None
             if own is None or tensor.shape[own] % self._counts[axis]:
                 continue
             if [_is_shard(x, own) for x in tensor.placements] == [x == axis for x in self._divides]:

@@ -134,7 +134,7 @@ def _from_block_mask(block_mask: BlockMask) -> Mask:
         used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
         sizes = _checks.block_sizes(block_mask.BLOCK_SIZE)
         lengths = None if min(sizes) >= _ENDLESS_BLOCK else block_mask.seq_lengths
-        source, operand = listed_blocks(indices.masked_fill(~used, -1), "the BlockMask", sizes, lengths)
+        source, operand = listed_blocks(indices.masked_fill(~used, -1), "the BlockMask", sizes, lengths, False)
         return Mask("", source, (operand,))
 
     mask = listed(block_mask.kv_num_blocks, block_mask.kv_indices) & masks.from_mask_mod(block_mask.mask_mod)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jax_kernels.arrays import ceil_div
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
+from torch_bsattn import _checks
 from torch_bsattn._mask import syntax
 from torch_bsattn._transports.labels import as_int64, may_hold_int64
 
@@ -30,6 +31,7 @@ class Operand(NamedTuple):
     """`axes` names what each axis of `tensor` runs over:
 
     - "batch", "heads": the call's, or 1;
+    - "groups": equal runs of consecutive heads, such as those of a key head;
     - "q", "kv": that side's tokens in blocks of `block_size`; "q?" and "kv?" may also be 1; "both" is both;
     - "any": whatever.
     """
@@ -117,12 +119,18 @@ CONVERSIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def listed_blocks(
-    indices: Tensor, name: str, block_size: tuple[int, int], lengths: tuple[int, int] | None = None
+    indices: Tensor,
+    name: str,
+    block_size: tuple[int, int],
+    lengths: tuple[int, int] | None = None,
+    may_group: bool = True,
 ) -> tuple[str, Operand]:
     """The source and operand of a mask whose key blocks are listed in [..., q_blocks, k]."""
-    axes = ("batch", "heads", "q", "any")[4 - indices.dim() :]
+    is_grouped = may_group and indices.dim() > 2 and isinstance(indices.shape[-3], int)
+    groups = _checks.integer("the number of heads", indices.shape[-3]) if is_grouped else None
+    axes = ("batch", "groups" if is_grouped else "heads", "q", "any")[4 - indices.dim() :]
     operand = Operand(indices, name, axes, "block numbers", block_size, False, lengths)
-    return syntax.by_blocks(syntax.listed(0, block_size[1]), indices.dim(), block_size), operand
+    return syntax.by_blocks(syntax.listed(0, block_size[1]), indices.dim(), block_size, groups), operand
 
 
 def prepare(
@@ -166,6 +174,11 @@ def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
             raise ValueError(f"{name} has batch size {size} but the query has {sizes.batch}; {_or_one(sizes.batch)}")
         if axis == "heads" and size != 1 and size != sizes.heads:
             raise ValueError(f"{name} has {size} heads but the query has {sizes.heads}; {_or_one(sizes.heads)}")
+        if axis == "groups" and size != sizes.heads and (size == 0 or sizes.heads % size):
+            raise ValueError(
+                f"{name} has {size} heads but the query has {sizes.heads}; pass {sizes.heads}, or a divisor of that, "
+                "such as the number of key heads, for heads that share their lists."
+            )
         if axis in ("q?", "kv?") and size == 1:
             continue
         if axis == "q" and operand.lengths and size == max(ceil_div(sizes.q_len, operand.block_size[0]), 2):

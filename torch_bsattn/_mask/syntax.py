@@ -9,6 +9,7 @@ meaning needs a migration in `_released.py`.
     [operation, x, ...]                   one of `jax_kernels.expr.nodes.OPERATIONS`
     ["take", table, index, ...]           an element; indices are clamped, so an axis of size 1 broadcasts
     ["size", table, axis]                 the length of an axis
+    ["group", n]                          which of n equal runs of consecutive heads "h" is in
     ["from", n, x]                        x, with its operands numbered from n
     ["let", {name: x, ...}, y]            y, in which, as in each later x, a name stands for its x
     ["at", side, operand, relative, x]    x, with the positions of "q" or "kv" read from an operand of shape [], [B]
@@ -78,10 +79,11 @@ def bigbird(*numbers: int) -> str:
     return apply("bigbird", *numbers)
 
 
-def by_blocks(table: str | int, rank: int, block_size: tuple[int, int]) -> str:
-    """Reads a map of blocks [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H]."""
+def by_blocks(table: str | int, rank: int, block_size: tuple[int, int], groups: int | None = None) -> str:
+    """Reads a map of blocks [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H], or to [B, groups]."""
     rows, columns = min(block_size[0], MAX_LENGTH), min(block_size[1], MAX_LENGTH)
-    element = take(table, *(B, H)[4 - rank :], apply("floordiv", Q, rows), apply("floordiv", KV, columns))
+    head = H if groups is None else apply("group", groups)
+    element = take(table, *(B, head)[4 - rank :], apply("floordiv", Q, rows), apply("floordiv", KV, columns))
     return spans(apply("mul", size(table, -2), rows), element)
 
 

@@ -21,7 +21,7 @@ GATHERS = True
 _FOLDS = 8
 
 
-def _folded_max(logits: Array, axis: int, keepdims: bool) -> Array:
+def folded_max(logits: Array, axis: int, keepdims: bool) -> Array:
     """Folds the keys first, since XLA:CPU vectorises a select and not a reduction. A NaN may get lost here,
     and still reaches the result through its own weight."""
     if logits.shape[axis] % _FOLDS == 0:
@@ -46,7 +46,7 @@ def forward(problem: Problem, inputs: Inputs) -> Saved:
             running, total = state
             products = row.by_head(matmul(q, step.read(keys), (2, 2), batch=1))
             logits = softmax.logits(terms, step.leaf, products, step.allowed)
-            running, weights, decay = softmax.advance(terms, running, logits, -1, _folded_max)
+            running, weights, decay = softmax.advance(terms, running, logits, -1, folded_max)
             (weights,) = softmax.dropped(terms, step.leaf, weights)
             update = matmul(row.stacked(weights), step.read_visible(values), (2, 1), batch=1)
             return running, row.stacked(decay) * total + update

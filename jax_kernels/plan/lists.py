@@ -1,0 +1,90 @@
+"""From each query's list of key blocks to steps, with no table of pairs or of tiles.
+
+A step holds a few *cells*. A cell is some queries against some keys, of one *owner*: a run of query heads, in one
+example, that share both a list and a key head. No query is in a step twice.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
+
+_STEP_ELEMENTS = 1 << 17  # of the largest array that a step makes; a few of them fit a core's cache
+_LEAST_KEYS = 256  # in a step, however wide they are
+
+
+class Cells(NamedTuple):
+    """Padding repeats a real position."""
+
+    owner: Array  # [cells]
+    q: Array  # [cells, queries]
+    kv: Array  # [cells, keys]
+    has_query: Array  # bool, as `q`
+    has_key: Array  # bool, as `kv`
+
+
+def _distinct(lists: Array, blocks: int) -> Array:
+    """Each list in order, with `blocks` in the place of a repeat or of a number that is no block's."""
+    lists = jnp.sort(jnp.where((lists >= 0) & (lists < blocks), lists, blocks), axis=-1)
+    before = jnp.pad(lists[..., :-1], [(0, 0), (0, 0), (1, 0)], constant_values=-1)
+    return jnp.where(lists == before, blocks, lists)
+
+
+def _keys_of(blocks: Array, block_size: int, kv_len: int) -> tuple[Array, Array]:
+    kv = (blocks[..., None] * block_size + np.arange(block_size, dtype=np.int32)).reshape(len(blocks), -1)
+    return jnp.minimum(kv, kv_len - 1), kv < kv_len
+
+
+class ByQuery:
+    """A cell is one query and the keys that it chose. That pays where many heads share few keys."""
+
+    def __init__(self, lists: Array, block_size: int, kv_len: int, group: int, width: int) -> None:
+        """`lists` is int32 [owners, q_len, k], and `group` the heads of an owner."""
+        self._block_size, self._kv_len, self._q_len = block_size, kv_len, lists.shape[1]
+        blocks, keys = ceil_div(kv_len, block_size), max(_STEP_ELEMENTS // max(width, group), _LEAST_KEYS)
+        self._parts = ceil_div(lists.shape[2], max(keys // block_size, 1))
+        lists = pad_to_multiple(_distinct(lists, blocks), self._parts, constant_values=blocks)
+        self._lists = lists.reshape(lists.shape[0] * self._q_len, self._parts, -1)
+        by_queries = _STEP_ELEMENTS // (group * width)
+        self._cells = max(min(keys // (self._lists.shape[2] * block_size), by_queries, len(self._lists)), 1)
+        self.steps = ceil_div(len(self._lists), self._cells) * self._parts
+
+    def at(self, step: Array) -> Cells:
+        rows = step // self._parts * self._cells + np.arange(self._cells, dtype=np.int32)
+        real = jnp.minimum(rows, len(self._lists) - 1)
+        kv, has_key = _keys_of(self._lists[real, step % self._parts], self._block_size, self._kv_len)
+        return Cells(real // self._q_len, (real % self._q_len)[:, None], kv, (rows == real)[:, None], has_key)
+
+
+class ByBlock:
+    """A cell is one block and some of the queries that chose it. A block takes as many steps as those need."""
+
+    def __init__(self, lists: Array, block_size: int, kv_len: int, group: int, width: int) -> None:
+        owners, q_len, k = lists.shape
+        self._block_size, self._kv_len, self._blocks = block_size, kv_len, ceil_div(kv_len, block_size)
+        # A block's last step is half padding, so a step takes at most half of a block's mean share of the queries.
+        self._queries = max(min(_STEP_ELEMENTS // (group * max(width, block_size)), q_len * k // self._blocks // 2), 1)
+
+        chosen = _distinct(lists, self._blocks).reshape(owners, -1)
+        order = jnp.argsort(chosen, axis=1, stable=True).astype(jnp.int32)
+        self._q = order // k
+        counts = jnp.zeros((owners, self._blocks + 1), jnp.int32).at[np.arange(owners)[:, None], chosen].add(1)[:, :-1]
+        self._ends = jnp.cumsum(counts, 1, dtype=jnp.int32).reshape(-1)
+        self._starts = self._ends - counts.reshape(-1)
+        steps = ceil_div(counts.reshape(-1), self._queries)
+        last = jnp.cumsum(steps, dtype=jnp.int32)
+        self._first_step, self.steps = last - steps, last[-1]
+        most = lists.size // self._queries + len(steps)
+        self._block_of_step = jnp.repeat(jnp.arange(len(steps), dtype=jnp.int32), steps, total_repeat_length=most)
+
+    def at(self, step: Array) -> Cells:
+        block = self._block_of_step[step]  # counted on through the owners
+        owner, end = block // self._blocks, self._ends[block]
+        first = self._starts[block] + (step - self._first_step[block]) * self._queries
+        places = first + np.arange(self._queries, dtype=np.int32)[None]
+        kv, has_key = _keys_of((block % self._blocks).reshape(1, 1), self._block_size, self._kv_len)
+        return Cells(owner[None], self._q[owner, jnp.minimum(places, end - 1)], kv, places < end, has_key)
