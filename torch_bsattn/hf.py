@@ -51,7 +51,7 @@ def register(
         raise ImportError(
             "torch_bsattn.hf needs transformers 4.57 or newer; install torch-bsattn's hf extra."
         ) from error
-    from torch_bsattn._hf import attention, building_blocks, own_attention
+    from torch_bsattn._hf import attention, building_blocks, continuous, own_attention
     from torch_bsattn._hf.pattern import Pattern
 
     building_blocks.check_meanings()
@@ -60,3 +60,4 @@ def register(
     AttentionInterface.register(name, implementation.attend)
     AttentionMaskInterface.register(name, implementation.model_mask)
     own_attention.refuse_under(name)
+    continuous.admit(name)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 
 import pytest
 import torch
@@ -91,6 +92,9 @@ def logits_and_gradients(model, run, where=slice(None)):
     if logits.is_xla:  # else each read would compile a graph of its own
         pytest.importorskip("torch_xla").sync()
     grads = {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
+    if mixers := [name for name in grads if re.search(r"[._]hc[._]", name)]:
+        # Some have three numbers, whose error is by chance twice eager's as often as it is half.
+        grads["hyper-connections"] = torch.cat([grads.pop(name).flatten() for name in mixers])
     return {"logits": logits.detach().cpu(), **grads}
 
 
@@ -99,7 +103,7 @@ def in_float64(eager):
 
     def soften(module, args, kwargs):
         mask = kwargs.get("attention_mask")
-        if mask is not None and mask.is_floating_point():
+        if isinstance(mask, torch.Tensor) and mask.is_floating_point():
             return args, {**kwargs, "attention_mask": mask.clamp(min=-1e30)}
 
     model = copy.deepcopy(eager).double()

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torch_bsattn import masks
 from torch_bsattn._attention import dispatch
-from torch_bsattn._hf import biases, caller, hybrids, tensor_mask
+from torch_bsattn._hf import biases, caller, chosen, continuous, hybrids, tensor_mask
 from torch_bsattn._hf.model_mask import ModelMask, build
 from torch_bsattn._hf.pattern import Pattern
-from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate
+from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, holds_positions, locate, same_document
 from torch_bsattn._mask.conversions import as_mask, intersect
 from torch_bsattn._mask.mask import Mask
 
@@ -22,11 +22,8 @@ _UNSUPPORTED = {
     "output_attentions": "the dense matrix of weights",
     "head_mask": "a factor on each head's weights",
     "sinks": "a sink for each token",
-    "indices": "a list of keys for each query",
-    "block_indices": "a list of key blocks for each query",
     "cache": "a paged cache",
 }
-_NO_KEY = -1  # an id that matches no query
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,16 +49,20 @@ class Implementation:
     ) -> tuple[Tensor, None]:
         """The function of transformers' `AttentionInterface`: ([B, Lq, H, Dv], no weights)."""
         _refuse_unsupported(arguments)
-        is_cross = caller.is_cross_attention(module)
-        given, added, arguments = _without_bias(
-            module, attention_mask, (query.shape[2], key.shape[2]), is_cross, arguments
-        )
+        choice, given = chosen.split(module, query, key, attention_mask, arguments)
+        mask: Mask | None
+        if continuous.is_step(arguments):
+            mask, added = continuous.mask_of_step(module, self.pattern, query, key, arguments), None
+        else:
+            is_cross, lengths = caller.is_cross_attention(module), (query.shape[2], key.shape[2])
+            given, added, arguments = _without_bias(module, given, lengths, is_cross, arguments)
+            mask = self._mask(module, query, key, given, is_cross, arguments)
         bias = biases.total(arguments.get("position_bias"), added, query, key)
         out = dispatch.attend(
             query,
             key,
             value,
-            mask=self._mask(module, query, key, given, is_cross, arguments),
+            mask=intersect(choice, mask),
             bias=bias,
             dropout_p=dropout,
             scale=caller.own_scale(module, query) if scaling is None else scaling,
@@ -81,11 +82,7 @@ class Implementation:
         described = build(**arguments)
         if not hasattr(config, "keep_window_size"):
             return described
-        batch, _, q_len, kv_len = described.shape
-        tokens, position_ids = described.tokens, described.position_ids
-        position_ids = position_ids if _holds_positions(position_ids, batch, q_len) else None
-        whole = described.mask & _documents(tokens, *document_starts(tokens, position_ids, None))  # type: ignore[arg-type]
-        dense = whole.to_dense(batch, 1, q_len, kv_len)
+        dense = described.dense()
         dense.model_mask = described  # type: ignore[attr-defined]
         return dense
 
@@ -127,7 +124,7 @@ class Implementation:
             raise ValueError(
                 f"attention_mask has {len(tokens.valid)} rows and the input has {batch}; pass one for each."
             )
-        if is_cross or not _holds_positions(position_ids, batch, lengths[0]):
+        if is_cross or not holds_positions(position_ids, batch, lengths[0]):
             position_ids = None
         starts = _sequence_starts(arguments, query, key, is_cross)
         shares_kernels = query.device.type in ("cpu", "cuda")  # between batches with and without padding
@@ -139,7 +136,7 @@ class Implementation:
             hybrids.warn_if_packed(module, q_start)
         if shares_kernels:
             q_start, kv_start = q_start.expand(batch, -1), kv_start.expand(batch, -1)
-        mask = intersect(mask, _documents(tokens, q_start, kv_start))
+        mask = intersect(mask, same_document(tokens, q_start, kv_start))
         if pattern is not None:
             pattern.check_covers(tokens.row_length, lengths[1])
             within = (tokens.rank(tokens.q) - q_start).int(), (tokens.rank(tokens.kv) - kv_start).int()
@@ -164,12 +161,6 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
             f"the model passes {name}, which asks for {meaning}, and torch_bsattn has no such thing; leave it "
             'out, or load the model with attn_implementation="eager".'
         )
-
-
-def _documents(tokens: Tokens, q_start: Tensor, kv_start: Tensor) -> Mask:
-    """It also hides the row's padding."""
-    kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
-    return masks.documents(q_start.int(), kv_ids.int())
 
 
 def _without_bias(
@@ -203,13 +194,6 @@ def _as_first_given(
         return allowed, arguments
     valid, is_causal = plain
     return valid, {**arguments, **where, "is_causal": is_causal}
-
-
-def _holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
-    """Multimodal models use the name for coordinates on several axes too."""
-    if not isinstance(position_ids, Tensor) or position_ids.dim() != 2 or position_ids.is_floating_point():
-        return False
-    return position_ids.shape[1] == q_len and position_ids.shape[0] in (1, batch)
 
 
 def _implied_mask(module: torch.nn.Module, tokens: Tokens, arguments: dict[str, Any]) -> Mask | None:

@@ -64,6 +64,18 @@ def layer_variable(layer: nn.Module, name: str, kinds: tuple[type, ...] = (Tenso
     return None
 
 
+@torch.compiler.disable
+def outer_variable(name: str) -> Tensor | None:
+    """The nearest tensor of integers that a running module of the model holds under this name."""
+    for frame in frames():
+        owner, found = frame.f_locals.get("self"), frame.f_locals.get(name)
+        if isinstance(owner, nn.Module) and isinstance(found, Tensor) and found.dtype in (torch.int32, torch.int64):
+            return found
+        if isinstance(owner, PreTrainedModel):
+            break
+    return None
+
+
 def _is_library(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch_bsattn", "torch", "transformers")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from torch_bsattn._hf import building_blocks, caller
-from torch_bsattn._hf.tokens import Tokens, locate
+from torch_bsattn._hf.tokens import Tokens, document_starts, holds_positions, locate, same_document
 from torch_bsattn._mask.mask import Mask
 
 _NOT_A_TENSOR = (
@@ -26,22 +26,37 @@ class ModelMask(BlockMask):
     attributes in a checkpoint, and a model that added it to its scores would silently go unmasked.
 
     A bias that is added to it, as BEiT's is, travels with it. If those were the scores, their next use raises.
+    A layer that joins more keys to it with `torch.cat`, as DeepSeek V4's does, gets it as a dense additive mask.
     """
 
     ndim = 4
 
     def __init__(
-        self, mask: Mask, tokens: Tokens, position_ids: Tensor | str | None, batch: int, bias: Tensor | None = None
+        self,
+        mask: Mask,
+        tokens: Tokens,
+        position_ids: Tensor | str | None,
+        batch: int,
+        dtype: torch.dtype = torch.float32,
+        bias: Tensor | None = None,
     ) -> None:
         self.mask = mask  # without padding and documents
         self.tokens = tokens
         self.position_ids = position_ids  # from `caller.model_positions`
         self.batch = batch
+        self.dtype = dtype
         self.bias = bias
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.batch, 1, self.tokens.q.shape[1], self.tokens.kv.shape[1]
+
+    def dense(self) -> Tensor:
+        """As bools, with padding and documents."""
+        batch, _, q_len, kv_len = self.shape
+        position_ids: Any = self.position_ids if holds_positions(self.position_ids, batch, q_len) else None
+        whole = self.mask & same_document(self.tokens, *document_starts(self.tokens, position_ids, None))
+        return whole.to_dense(batch, 1, q_len, kv_len)
 
     def contiguous(self) -> ModelMask:
         return self
@@ -55,7 +70,15 @@ class ModelMask(BlockMask):
     __str__ = __repr__
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
+        if function is not torch.cat or not args:
+            raise TypeError(_NOT_A_TENSOR)
+        return torch.cat([x._additive() if isinstance(x, cls) else x for x in args[0]], *args[1:], **(kwargs or {}))
+
+    def _additive(self) -> Tensor:
+        return torch.where(self.dense(), 0.0 if self.bias is None else self.bias, -torch.inf).to(self.dtype)
+
+    def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -65,12 +88,12 @@ class ModelMask(BlockMask):
         if not (isinstance(bias, Tensor) and bias.is_floating_point() and bias.dim() == 4):
             raise TypeError(_NOT_A_TENSOR)
         total = bias if self.bias is None else self.bias + bias
-        return ModelMask(self.mask, self.tokens, self.position_ids, self.batch, total)
+        return ModelMask(self.mask, self.tokens, self.position_ids, self.batch, self.dtype, total)
 
-    __getitem__ = __sub__ = __mul__ = __truediv__ = __torch_function__  # type: ignore[assignment]
-    __and__ = __or__ = __invert__ = __torch_function__
+    __getitem__ = __sub__ = __mul__ = __truediv__ = _refuse  # type: ignore[assignment]
+    __and__ = __or__ = __invert__ = _refuse
     # A tensor's operator swallows that TypeError, and then asks us.
-    __rsub__ = __rmul__ = __rand__ = __ror__ = __torch_function__
+    __rsub__ = __rmul__ = __rand__ = __ror__ = _refuse
     __radd__ = __add__
 
 
@@ -85,6 +108,7 @@ def build(
     q_length: int = 0,  # transformers 5, as are the next two
     q_offset: int | Tensor = 0,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
     **_: Any,
 ) -> ModelMask:
     """From the arguments that transformers gives to a function of its `AttentionMaskInterface`."""
@@ -98,4 +122,4 @@ def build(
     mask = building_blocks.translate(mask_function, tokens, tokens.q, tokens.kv)
     # transformers never gives a mask function the positions, and some models (ModernBERT, GPT-2 before
     # version 5) keep them from their attention layers too. Their packed documents would leak.
-    return ModelMask(mask, tokens, caller.model_positions(), batch_size)
+    return ModelMask(mask, tokens, caller.model_positions(), batch_size, dtype)

@@ -29,6 +29,16 @@ class Pattern:
         )
         return Mask(self._label, self._source, positions + self._operands)
 
+    def check_packed(self, positions: Tensor) -> None:
+        """For rows that lie end to end. Their longest is read back only for a mask that it may outgrow."""
+        if self._needs_whole_rows:
+            raise ValueError(
+                "bigbird, from_block_indices and a BlockMask count their blocks from the keys at hand, which under "
+                "continuous batching are those of many requests; register a layout with masks.from_blocks."
+            )
+        if self._extents:
+            self.check_covers(int(positions.max()) + 1, 0)
+
     def check_covers(self, row_length: int, kv_len: int) -> None:
         for extent, name in self._extents:
             if extent < row_length:

@@ -10,8 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_bsattn import masks
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._transports.labels import as_int64
+
+_NO_KEY = -1  # an id that matches no query
 
 
 class Tokens(NamedTuple):
@@ -96,6 +99,19 @@ def document_starts(tokens: Tokens, position_ids: Tensor | None, starts: Tensor 
     cached = torch.where(tokens.rank(tokens.kv) >= first, first, -1)
     as_query = tokens.kv - tokens.q[:, :1]
     return of_queries, torch.where(as_query < 0, cached, tokens.read(of_queries, as_query))
+
+
+def same_document(tokens: Tokens, q_start: Tensor, kv_start: Tensor) -> Mask:
+    """It also hides the row's padding."""
+    kv_ids = torch.where(tokens.is_valid(tokens.kv), kv_start, _NO_KEY)
+    return masks.documents(q_start.int(), kv_ids.int())
+
+
+def holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
+    """Multimodal models use the name for coordinates on several axes too."""
+    if not isinstance(position_ids, Tensor) or position_ids.dim() != 2 or position_ids.is_floating_point():
+        return False
+    return position_ids.shape[1] == q_len and position_ids.shape[0] in (1, batch)
 
 
 def _previous_valid(tokens: Tokens, position: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
