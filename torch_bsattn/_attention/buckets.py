@@ -13,7 +13,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from jax_kernels import records
@@ -108,8 +107,10 @@ def _with_lengths(record: records.Record, sizes: Sizes) -> records.Record:
 
     def resized(name: str, tensor: Tensor) -> Tensor:
         missing = sizes[AXES[name][2]] - tensor.shape[2]
-        ends = (0, 0) * (tensor.dim() - 3) + (0, missing)
-        return F.pad(tensor, ends, value=math.inf if name == "row_max" else 0) if missing else tensor
+        if missing <= 0:
+            return tensor[:, :, :missing].contiguous() if missing else tensor
+        shape = (*tensor.shape[:2], missing, *tensor.shape[3:])  # `F.pad` would first fill the whole result
+        return torch.cat([tensor, tensor.new_full(shape, math.inf if name == "row_max" else 0)], 2)
 
     by_token = [name for name in record._fields if len(AXES[name]) > 2]
     return record._replace(**{name: resized(name, getattr(record, name)) for name in by_token})

@@ -56,7 +56,7 @@ class Implementation:
         else:
             is_cross, lengths = caller.is_cross_attention(module), (query.shape[2], key.shape[2])
             given, added, arguments = _without_bias(module, given, lengths, is_cross, arguments)
-            mask = self._mask(module, query, key, given, is_cross, arguments)
+            mask = self._shared_mask(module, query, key, given, is_cross, arguments)
         bias = biases.total(arguments.get("position_bias"), added, query, key)
         out = dispatch.attend(
             query,
@@ -85,6 +85,17 @@ class Implementation:
         dense = described.dense()
         dense.model_mask = described  # type: ignore[attr-defined]
         return dense
+
+    def _shared_mask(
+        self, module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, is_cross: bool, arguments: dict[str, Any]
+    ) -> Mask | None:
+        """In eager decoding, to work a mask out takes longer than to attend. A compiler merges the repeats itself."""
+        is_eager = query.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
+        sizes = (query.shape[0], 1, query.shape[2], key.shape[2])
+        if not is_eager or torch.is_grad_enabled() or not isinstance(given, ModelMask) or given.shape != sizes:
+            return self._mask(module, query, key, given, is_cross, arguments)
+        causes = self, is_cross, *map(arguments.get, ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k"))
+        return given.made_once(module, causes, lambda: self._mask(module, query, key, given, is_cross, arguments))
 
     def _mask(
         self, module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, is_cross: bool, arguments: dict[str, Any]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import torch
@@ -46,10 +46,19 @@ class ModelMask(BlockMask):
         self.batch = batch
         self.dtype = dtype
         self.bias = bias
+        self._made: dict[Hashable, tuple[Mask | None, set[int], object]] = {}
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.batch, 1, self.tokens.q.shape[1], self.tokens.kv.shape[1]
+
+    def made_once(self, layer: object, causes: tuple[object, ...], make: Callable[[], Mask | None]) -> Mask | None:
+        """The same for all layers whose causes are the same objects. One that asks again begins a new forward."""
+        key = tuple(map(id, causes))
+        if key not in self._made or id(layer) in self._made[key][1]:
+            self._made[key] = make(), set(), causes
+        self._made[key][1].add(id(layer))
+        return self._made[key][0]
 
     def dense(self) -> Tensor:
         """As bools, with padding and documents."""
