@@ -4,6 +4,7 @@ nav:
   - index.md
   - interface.md
   - masks.md
+  - chosen_keys.md
   - scores.md
   - flex_attention.md
   - varlen.md

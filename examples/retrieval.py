@@ -11,6 +11,7 @@ no loss of its own: as attention learns to match topics, the pooled scores come 
 from __future__ import annotations
 
 import argparse
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -49,25 +50,33 @@ def batch(generator: torch.Generator) -> tuple[Tensor, Tensor]:
     return torch.stack([topics.gather(1, passage), subject, shown], 2), answer[:, PASSAGES * BLOCK :]
 
 
-class Reader(nn.Module):
+class OneHead(nn.Module):
     def __init__(self, pattern: Pattern) -> None:
         super().__init__()
         self.pattern = pattern
-        self.fields = nn.ModuleList(nn.Embedding(count, WIDTH) for count in (TOPICS, SUBJECTS, ANSWERS + 1))
         self.project = nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.project(x)[:, None].chunk(3, -1)
+        return bsa.block_sparse_attention(query, key, value, self.pattern(query, key))[:, 0]
+
+
+class Reader(nn.Module):
+    def __init__(self, make_layer: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.fields = nn.ModuleList(nn.Embedding(count, WIDTH) for count in (TOPICS, SUBJECTS, ANSWERS + 1))
+        self.attention = make_layer()
         self.predict = nn.Linear(WIDTH, ANSWERS)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The logits of each question's answer, [B, ROUNDS * BLOCK, ANSWERS]."""
         embedded = sum(field(ids) for field, ids in zip(self.fields, tokens.unbind(2), strict=True))
-        query, key, value = self.project(embedded)[:, None].chunk(3, -1)
-        found = bsa.block_sparse_attention(query, key, value, self.pattern(query, key))
-        return self.predict(found[:, 0, PASSAGES * BLOCK :])
+        return self.predict(self.attention(embedded)[:, PASSAGES * BLOCK :])
 
 
-def accuracy_after_training(pattern: Pattern, steps: int, seed: int) -> float:
+def accuracy_after_training(name: str, make_layer: Callable[[], nn.Module], steps: int, seed: int) -> float:
     torch.manual_seed(seed)
-    model, generator = Reader(pattern), torch.Generator().manual_seed(seed)
+    model, generator = Reader(make_layer), torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     start = time.perf_counter()
     for step in range(1, steps + 1):
@@ -77,7 +86,7 @@ def accuracy_after_training(pattern: Pattern, steps: int, seed: int) -> float:
         loss.backward()
         optimizer.step()
         if step % 100 == 0:
-            print(f"{pattern.__name__:<8} step {step:>4}  loss {loss.item():.3f}  {time.perf_counter() - start:.0f} s")
+            print(f"{name:<8} step {step:>4}  loss {loss.item():.3f}  {time.perf_counter() - start:.0f} s")
     with torch.no_grad():
         tests = [batch(generator) for _ in range(TEST_BATCHES)]
         return torch.cat([model(tokens).argmax(2) == answers for tokens, answers in tests]).float().mean().item()
@@ -88,7 +97,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    results = {each.__name__: accuracy_after_training(each, args.steps, args.seed) for each in (window, routing)}
+    layers = {pattern.__name__: functools.partial(OneHead, pattern) for pattern in (window, routing)}
+    results = {name: accuracy_after_training(name, layer, args.steps, args.seed) for name, layer in layers.items()}
     print(f"\nRight answers on new sequences (guessing gets {1 / ANSWERS:.1%}):")
     for name, accuracy in results.items():
         print(f"  {name:<8}{accuracy:6.1%}")

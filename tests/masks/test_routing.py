@@ -227,3 +227,12 @@ def test_the_example_retrieves_with_routing_and_not_with_a_window(monkeypatch):
     accuracy = retrieval.main(["--steps", "150"])
     assert accuracy["routing"] > 0.9
     assert accuracy["window"] < 0.25
+
+
+def test_native_sparse_attention_matches_its_dense_twin_and_retrieves(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    nsa = importlib.import_module("nsa")
+    for name, value in {"BLOCK": 4, "TOPICS": 12, "SUBJECTS": 1, "BATCH": 8}.items():
+        monkeypatch.setattr(nsa.retrieval, name, value)
+    monkeypatch.setattr(nsa, "BAND", 24)
+    assert nsa.main(["--steps", "60"]) > 0.9
