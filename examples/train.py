@@ -2,6 +2,8 @@
 
 Each token attends to a sliding window and to a few global tokens, within its own document. The first steps
 are repeated by a twin on PyTorch's dense attention, and must give the same losses.
+
+--mesh shards the step: over the processes that torchrun starts, or else over torch_xla's devices.
 """
 
 from __future__ import annotations
@@ -19,10 +21,12 @@ from pathlib import Path
 from typing import Any
 
 import corpus
+import processes
 import torch
 import torch.nn.functional as F
 from model import DenseTwin, LanguageModel
 from torch import Tensor
+from torch.distributed import DeviceMesh
 from tqdm import tqdm
 
 import torch_bsattn as bsa
@@ -34,7 +38,7 @@ LONGEST_TWIN = 8192  # tokens; its mask is quadratic
 
 class Trainer:
     def __init__(
-        self, model: LanguageModel, device: torch.device, lr: float, mesh: Any = None, bfloat16: bool = False
+        self, model: torch.nn.Module, device: torch.device, lr: float, mesh: Any = None, bfloat16: bool = False
     ) -> None:
         self.model, self.device, self.mesh, self.bfloat16 = model.to(device), device, mesh, bfloat16
         self.lazy = device.type == "xla"
@@ -45,6 +49,8 @@ class Trainer:
         tokens, targets = batch[:, :-1].contiguous(), batch[:, 1:].long()
         document_ids = (tokens == corpus.START).cumsum(1, dtype=torch.int32)
         parts = [part.to(self.device) for part in (tokens, document_ids, targets)]
+        if isinstance(self.mesh, DeviceMesh):
+            return [processes.own_part(part, self.mesh) for part in parts]
         if self.mesh is not None:
             from torch_xla.distributed.spmd import mark_sharding
 
@@ -64,7 +70,7 @@ class Trainer:
             import torch_xla
 
             torch_xla.sync()
-        return loss.detach()
+        return processes.mean(loss.detach()) if isinstance(self.mesh, DeviceMesh) else loss.detach()
 
 
 def tpu_device() -> str | None:
@@ -79,10 +85,14 @@ def tpu_device() -> str | None:
 
 
 def open_device(name: str, mesh_shape: Sequence[int] | None) -> tuple[torch.device, Any]:
-    """(the device, torch_xla's mesh or None)."""
+    """(the device, the mesh of processes, torch_xla's mesh, or None)."""
     name = (tpu_device() or "cpu") if name == "auto" else name
     if name == "tpu" and tpu_device() != "tpu":
         raise ValueError("--device tpu needs TorchTPU and a chip; install the torch-tpu extra on a TPU host.")
+    if torch.distributed.is_torchelastic_launched():
+        if name == "xla":
+            raise ValueError("under torch_xla one process drives all chips; start it with python and not torchrun.")
+        return torch.device(name), processes.open_mesh(torch.device(name), mesh_shape)
     if name != "xla":
         return torch.device(name), None
     if importlib.util.find_spec("torch_xla") is None:
@@ -105,7 +115,8 @@ def train(trainer: Trainer, batches: Iterable[Tensor], steps: int) -> tuple[list
     losses: list[float] = []
     unread: list[Tensor] = []
     started, tokens, speed = time.perf_counter(), 0, math.nan
-    with tqdm(itertools.islice(batches, steps), total=steps, unit="step", mininterval=1) as progress:
+    is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+    with tqdm(itertools.islice(batches, steps), total=steps, unit="step", mininterval=1, disable=is_quiet) as progress:
         for step, batch in enumerate(progress, 1):
             unread.append(trainer.step(*trainer.load(batch)))
             tokens += batch[:, 1:].numel()
@@ -183,9 +194,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--seed", 0, "of the weights and the batches", type=_count)
 
     args = parser.parse_args(argv)
-    if args.mesh or args.check_tpu:
+    if torch.distributed.is_torchelastic_launched():
+        args.mesh = args.mesh or (int(os.environ["WORLD_SIZE"]), 1, 1)
+    if args.check_tpu or (args.mesh and not torch.distributed.is_torchelastic_launched()):
         if args.device not in ("auto", "xla"):
-            parser.error(f"--mesh and --check-tpu run on torch_xla; leave out --device {args.device}")
+            parser.error(f"--mesh and --check-tpu run on torch_xla; leave out --device {args.device}, or use torchrun")
         args.device = "xla"
     for name, axis, shards in zip(("batch", "heads", "length"), MESH_AXES, args.mesh or (), strict=False):
         if getattr(args, name) % shards:
@@ -198,12 +211,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def build(args: argparse.Namespace) -> tuple[Trainer, Trainer]:
     """(the trainer, its dense twin on the CPU)."""
     device, mesh = open_device(args.device, args.mesh)
-    sharding = {} if mesh is None else {"mesh": mesh, "partition_spec": (*MESH_AXES, None)}
+    sharding = (
+        {} if mesh is None or isinstance(mesh, DeviceMesh) else {"mesh": mesh, "partition_spec": (*MESH_AXES, None)}
+    )
     torch.manual_seed(args.seed % 2**64)
     model = LanguageModel(args.layers, args.heads, args.length, args.window, **sharding)
     twin = Trainer(DenseTwin(model), torch.device("cpu"), args.lr)
     for_tpu = args.check_tpu is not None or (device.type != "cpu" and device.type == tpu_device())
-    return Trainer(model, device, args.lr, mesh, bfloat16=for_tpu), twin
+    trained = processes.divided(model, mesh) if isinstance(mesh, DeviceMesh) else model
+    return Trainer(trained, device, args.lr, mesh, bfloat16=for_tpu), twin
 
 
 def run(args: argparse.Namespace) -> None:
@@ -213,6 +229,10 @@ def run(args: argparse.Namespace) -> None:
     if args.check_tpu:
         inputs = trainer.load(next(batches))
         print(bsa.check_tpu(lambda: trainer.step(*inputs), chip=args.check_tpu))
+        return
+
+    if torch.distributed.is_initialized() and torch.distributed.get_rank() > 0:
+        train(trainer, batches, args.steps)
         return
 
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
@@ -231,6 +251,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run(parse_arguments(argv))
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

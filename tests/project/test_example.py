@@ -9,7 +9,7 @@ import torch
 
 import torch_bsattn as bsa
 from tests.support import xla_activity
-from tests.support.isolated import ROOT
+from tests.support.isolated import LOOPBACK, ROOT, run_python
 
 sys.path.insert(0, str(ROOT / "examples"))
 import corpus
@@ -34,6 +34,14 @@ def test_the_loss_falls(capsys):
     assert last < 3
     assert "the first 3 steps match the dense twin" in output.out
     assert "30/30" in output.err
+
+
+def test_under_torchrun():
+    launch = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    flags = [*SMALL, "--device", "cpu", "--steps", "3", "--mesh", "sequence=2", "--text", "examples/train.py"]
+    command = [*launch, "--local-addr", "127.0.0.1", "examples/train.py", *flags]
+    output = run_python(f"from torch.distributed import run; run.main({command})", **LOOPBACK)
+    assert output.count("the first 3 steps match the dense twin") == 1
 
 
 def test_a_twin_with_another_mask_is_reported():

@@ -9,7 +9,7 @@ _NEWEST_ONLY = (
     r"(?<!test_edge_lengths\.py)::.*pallas_gpu",  # a GPU's users have the newest JAX
     r"test_compile_with_a_mask_built_inside\[cpu",
     r"test_dense_form_and_density|test_any_tpu_tiling",
-    r"test_package\.py|test_on_several_processes\[2",
+    r"test_package\.py|test_on_several_processes\[2|test_under_torchrun",
 )
 _DEFAULT_ONLY = (
     r"(test_attention|test_options|test_properties|test_matmul|test_mask_mod|test_hf_register)\.py::.*pallas_tpu",
