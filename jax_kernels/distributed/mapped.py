@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jax_kernels.arrays import Array
 from jax_kernels.distributed import exchanges
@@ -58,7 +58,7 @@ class OnEachShard:
         specs = [_by_slot(_spec, record) for record in given]
         mapped = jax.shard_map(
             body,
-            mesh=AbstractMesh(tuple(self.shards), Shards._fields),
+            mesh=self.shards.mesh(),
             in_specs=(table_specs, PartitionSpec(exchanges.AXIS), specs),
             out_specs=(PartitionSpec("batch", "heads", exchanges.AXIS), [table_specs[n] for n in partition.learned]),
             check_vma=False,

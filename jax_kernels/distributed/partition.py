@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_kernels.arrays import Array
 from jax_kernels.distributed import exchanges, reach
@@ -24,12 +24,16 @@ MESH_AXIS = {"b": "batch", "h": "heads", "q": exchanges.AXIS, "kv": exchanges.AX
 
 
 class Shards(NamedTuple):
-    """The mesh, by what its axes divide. Devices are numbered along it in row-major order."""
+    """The mesh, by what its axes divide. Devices are numbered along it in row-major order, with the axes in `order`."""
 
     batch: int
     heads: int
     sequence: int
     copies: int
+    order: tuple[int, ...] = (0, 1, 2, 3)
+
+    def mesh(self) -> AbstractMesh:
+        return AbstractMesh(tuple(self[n] for n in self.order), tuple(self._fields[n] for n in self.order))
 
 
 class _Axis(NamedTuple):

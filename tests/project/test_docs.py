@@ -25,7 +25,7 @@ def test_it_runs(program):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"{package} is not available")
     if "use_spmd" in program or "import torchax" in program:  # both change a process for good
-        run_python(program, CPU_NUM_DEVICES="4")
+        run_python(program, CPU_NUM_DEVICES="4", JAX_NUM_CPU_DEVICES="4")
         return
     if "init_process_group" in program:
         run_python(program, RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0", **LOOPBACK)

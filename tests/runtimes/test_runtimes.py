@@ -13,7 +13,9 @@ from tests.support.isolated import reported_one_by_one, run_python
 from torch_bsattn import _transports, masks
 from torch_bsattn._attention import operators
 
-test_torchax = pytest.mark.torchax(reported_one_by_one("tests/runtimes/torchax_cases.py", arguments=["--noconftest"]))
+test_torchax = pytest.mark.torchax(
+    reported_one_by_one("tests/runtimes/torchax_cases.py", arguments=["--noconftest"], JAX_NUM_CPU_DEVICES="4")
+)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Run by test_runtimes.py in a process of its own, since importing torchax changes torch for good."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,12 @@ import pytest
 import torch
 import torchax
 from jax._src import config
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from torchax import interop
 
 import torch_bsattn as bsa
+from jax_kernels.target import CHIPS, Target
 from tests.support.reference import assert_as_accurate, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import masks
 
@@ -177,3 +182,77 @@ def test_a_captured_tensor_that_torchax_would_narrow_is_refused():
     mask = masks.from_mask_mod(lambda b, h, q, kv: time[q] >= time[kv])
     with ENVIRONMENT, pytest.raises(ValueError, match="jax_enable_x64"):
         bsa.block_sparse_attention(*(x.to("jax") for x in inputs(q_len=8)), mask)
+
+
+MESH = jax.sharding.Mesh(np.array(jax.devices()[:4])[[2, 0, 3, 1]].reshape(2, 2), ("sequence", "data"))
+
+
+def step_of(attend):
+    """From query, key, value and the output's gradient, to the output and the three gradients."""
+
+    def step(*arrays):
+        out, backward = jax.vjp(attend, *arrays[:3])
+        return out, *backward(arrays[3])
+
+    return jax.jit(step)
+
+
+def assert_is_the_whole_calls(got, tensors, mask):
+    leaves = [tensor.clone().requires_grad_() for tensor in tensors[:3]]
+    out = bsa.block_sparse_attention(*leaves, mask, enable_gqa=True)
+    torch.testing.assert_close(list(map(to_torch, got)), [out, *torch.autograd.grad(out, leaves, tensors[3])])
+
+
+@pytest.mark.parametrize(
+    ("spec", "collectives"),
+    [(P("data", "sequence", None, None), set()), (P("data", None, "sequence", None), {"collective-permute"})],
+)
+def test_a_jax_mesh(spec, collectives):
+    tensors, mask = [*inputs(2, 2, 512, width=8), torch.randn(2, 2, 512, 8)], masks.sliding_window(left=40)
+    arrays = [jax.device_put(x.numpy(), NamedSharding(MESH, spec)) for x in tensors]
+    step = step_of(interop.jax_view(bsa.BlockSparseAttention(mask, mesh=MESH, partition_spec=spec).forward))
+    compiled = step.lower(*arrays).compile()
+    assert set(re.findall(r" (all-\w+|all-to-all|collective-permute)\(", compiled.as_text())) == collectives
+    assert_is_the_whole_calls(compiled(*arrays), tensors, mask)
+    assert all(x.sharding.is_equivalent_to(arrays[0].sharding, 4) for x in compiled(*arrays))
+
+
+def test_a_jax_mesh_with_the_usual_names_and_arrays_on_no_device_yet():
+    tensors, mask = inputs(2, 1, 160, width=8), masks.documents(IDS) & masks.causal()
+    attend = interop.jax_view(lambda *x: bsa.block_sparse_attention(*x, mask, mesh=MESH))
+    out = attend(*(jnp.asarray(x.numpy()) for x in tensors))
+    assert len(out.sharding.device_set) == 4
+    torch.testing.assert_close(to_torch(out), dense_attention(*tensors, allowed=ALLOWED)[0])
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas_tpu"])
+def test_inside_a_users_shard_map(backend):
+    """The key's one head is on every shard of the heads, whose gradients must add up."""
+    tensors = [*inputs(2, 2, 160, width=8, kv_heads=1), torch.randn(2, 2, 160, 8)]
+    mask = masks.documents(IDS) & masks.from_mask_mod(lambda b, h, q, kv: q >= kv)
+    attend = interop.jax_view(lambda *x: bsa.block_sparse_attention(*x, mask, backend=backend))
+    specs = P("data", "sequence"), P("data"), P("data")
+    step = step_of(jax.shard_map(attend, mesh=MESH, in_specs=specs, out_specs=specs[0]))
+    assert_is_the_whole_calls(step(*(x.numpy() for x in tensors)), tensors, mask)
+
+
+def test_a_sharded_call_lowers_for_a_tpu(monkeypatch):
+    monkeypatch.setattr("torch_bsattn._transports.torchax.target", lambda _: Target("tpu", CHIPS["v5e"]))
+    spec = P("data", "sequence", None, None)
+    shapes = [jax.ShapeDtypeStruct((2, 2, 256, 128), jnp.bfloat16, sharding=NamedSharding(MESH, spec))] * 4
+    divided = interop.jax_view(bsa.BlockSparseAttention(is_causal=True, mesh=MESH, partition_spec=spec).forward)
+    whole = interop.jax_view(bsa.BlockSparseAttention(is_causal=True).forward)
+    for attend in (divided, jax.shard_map(whole, mesh=MESH, in_specs=(spec,) * 3, out_specs=spec)):
+        assert step_of(attend).trace(*shapes).lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"partition_spec": ("data", None, None, None)}, "pass mesh="),
+        ({"mesh": MESH, "partition_spec": (("data", "sequence"), None, None, None)}, "reorder the mesh's axes"),
+    ],
+)
+def test_a_sharding_that_cannot_work_is_explained(options, message):
+    with ENVIRONMENT, pytest.raises(ValueError, match=message):
+        bsa.block_sparse_attention(*(x.to("jax") for x in inputs(4, q_len=8)), **options)

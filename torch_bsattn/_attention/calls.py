@@ -77,7 +77,7 @@ def block_sparse_attention(
         return_lse: also return each query's log-sum-exp, float32 [B, H, Lq]. It is differentiable.
         backend: "auto", "pallas_tpu", "pallas_gpu" or "xla". Away from its device a Pallas backend runs in
             the interpreter.
-        mesh: under torch_xla's SPMD, its `Mesh`; the global one by default.
+        mesh: under torch_xla's SPMD, its `Mesh`; the global one by default. Under torchax, JAX's.
         partition_spec: the mesh axes that divide (batch, heads, sequence, None). By default each axis goes
             where its name says, such as "data", "model" or "sequence".
 

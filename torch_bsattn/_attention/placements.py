@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
 from torch import Tensor
@@ -28,14 +29,21 @@ _SPEC = "partition_spec=(batch axes, head axes, sequence axes, None)"
 
 
 def check_arguments(mesh: Any, partition_spec: Any) -> None:
-    if mesh is not None and not (hasattr(mesh, "device_ids") and hasattr(mesh, "mesh_shape")):
-        raise TypeError(f"mesh is a {type(mesh).__name__}; pass a torch_xla.distributed.spmd.Mesh.")
+    if mesh is not None and not (hasattr(mesh, "device_ids") and (hasattr(mesh, "mesh_shape") or _is_of_jax(mesh))):
+        raise TypeError(
+            f"mesh is a {type(mesh).__name__}; pass a torch_xla.distributed.spmd.Mesh, or under torchax a "
+            "jax.sharding.Mesh. DTensors need none."
+        )
     if partition_spec is None:
         return
-    if not isinstance(partition_spec, (tuple, list)):
+    if not isinstance(partition_spec, (tuple, list, jax.sharding.PartitionSpec)):
         raise TypeError(f"partition_spec is a {type(partition_spec).__name__}; pass a tuple, {_SPEC}.")
     if len(partition_spec) != 4:
         raise ValueError(f"partition_spec has {len(partition_spec)} entries; pass 4, {_SPEC}.")
+
+
+def _is_of_jax(mesh: Any) -> bool:
+    return isinstance(mesh, jax.sharding.Mesh)
 
 
 def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: Tensor) -> tuple[str, int]:
@@ -47,10 +55,14 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
         return "", 1
     if not _transports.can_shard(query.device.type):
         raise ValueError(
-            f"mesh and partition_spec are for torch_xla's SPMD, but query is on {query.device}; "
-            'move the tensors to "xla", or leave both out.'
+            f"mesh and partition_spec are for torch_xla's SPMD and torchax, but query is on {query.device}; "
+            'move the tensors to "xla" or "jax", or leave both out.'
         )
-    given = (None, (), None) if mesh is None else (mesh.device_ids, mesh.mesh_shape, mesh.axis_names)
+    given: Any = (None, (), None)
+    if mesh is not None:
+        if _is_of_jax(mesh) != (query.device.type == "jax"):
+            raise TypeError(f"query is on {query.device}, and mesh is another runtime's; pass one of its own.")
+        given = mesh.device_ids, mesh.axis_sizes if _is_of_jax(mesh) else mesh.mesh_shape, mesh.axis_names
     placement, counts, spec = _resolve(query.device, *given, partition_spec)
     for name, tensor in (("query", query), ("key", key)):
         for axis, what in enumerate(("a batch of {}", "{} heads", "{} tokens")):
@@ -65,7 +77,7 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
 
 def of_one_shard(counts: Sequence[int], numbers: Sequence[int]) -> str:
     """Text for `read`, for a process that holds a single shard. Both go by the batch, the heads and the sequence."""
-    return f"[[{counts[0]}, {counts[1]}, {counts[2]}, 1], null, {numbers[0]}, {numbers[1]}, {numbers[2]}]"
+    return f"[[{counts[0]}, {counts[1]}, {counts[2]}, 1], null, [{numbers[0]}, {numbers[1]}, {numbers[2]}]]"
 
 
 class Placement(NamedTuple):
@@ -79,7 +91,7 @@ def read(placement: str) -> Placement:
     if not placement:
         return Placement()
     counts, devices, *numbers = json.loads(placement)
-    return Placement(Shards(*counts), devices and tuple(devices), tuple(numbers) or None)
+    return Placement(Shards(*counts[:4], *map(tuple, counts[4:])), devices and tuple(devices), *map(tuple, numbers))
 
 
 @torch.compiler.assume_constant_result
@@ -105,7 +117,23 @@ def _resolve(
     counts = [math.prod(int(shape[axis]) for axis in group) for group in groups]
     devices = np.asarray(device_ids).reshape(shape).transpose(*used, *groups[-1]).ravel().tolist()
     origin = "partition_spec" if partition_spec is not None else "the mesh's default partition_spec"
-    return json.dumps([counts, devices]) if len(devices) > 1 else "", tuple(counts[:3]), f"{origin} {spec}"
+    shards: list[Any] = counts
+    if device.type == "jax":  # one program of JAX has one order of devices, so the axes give way
+        shards, devices = [*counts, _order(groups, shape, spec)], np.ravel(device_ids).tolist()
+    return json.dumps([shards, devices]) if len(devices) > 1 else "", tuple(counts[:3]), f"{origin} {spec}"
+
+
+def _order(groups: list[list[int]], shape: Sequence[int], spec: PartitionSpec) -> list[int]:
+    """Of the groups of axes, as they lie in the mesh."""
+    groups = [[axis for axis in group if shape[axis] > 1] for group in groups]
+    order = sorted(range(len(groups)), key=groups.__getitem__)
+    axes = [axis for number in order for axis in groups[number]]
+    if axes != sorted(axes):
+        raise ValueError(
+            f"under torchax, the axes in each entry of the partition_spec {spec}, and those that it leaves out, must "
+            "be neighbours in the mesh, in its order; reorder the mesh's axes."
+        )
+    return order
 
 
 def _usual_spec(shape: Sequence[int], names: list[str]) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ from torch_bsattn._transports import xla_operators
 
 # torch device type: module
 _TRANSPORTS = {"cpu": "dlpack", "cuda": "cuda", "xla": "torch_xla", "tpu": "torch_tpu", "jax": "torchax"}
-_CAN_SHARD = ("xla",)
+_CAN_SHARD = ("xla", "jax")
 
 _override: Target | None = None
 

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -44,19 +44,42 @@ def _backend_target(backend: str) -> Target:
     return Target("cuda" if backend == "gpu" else "cpu")
 
 
+def partitions() -> int:
+    """JAX shows a traced function no sharding, so only a call that is given its mesh is divided."""
+    return 1
+
+
+def check_can_shard() -> None:
+    """It always can."""
+
+
+def default_mesh() -> NoReturn:
+    raise ValueError("partition_spec names the axes of a mesh, but there is none; pass mesh=, a jax.sharding.Mesh.")
+
+
 def call(
-    fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor]
+    fn: JaxFunction, static: Hashable, target: Target, tensors: Sequence[torch.Tensor], devices: tuple[int, ...] = ()
 ) -> tuple[torch.Tensor, ...]:
-    jitted = _jit(fn, static, target, signature_of(tensors))
+    jitted = _jit(fn, static, target, signature_of(tensors), devices)
     return _tensors(tuple(pinning.call(jitted, _arrays(tensors), x64=False)))
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _jit(fn: JaxFunction, static: Hashable, target: Target, signature: Signature) -> Any:
+def _jit(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, devices: tuple[int, ...]) -> Any:
     abstract_arrays(signature)  # refuses the dtypes that JAX would narrow
     jitted = jax.jit(bind(fn, static, target))
     # Pinned from within too, since a call outside any `jax.jit` is lowered by this one.
-    return jax.jit(lambda *arrays: pinning.call(jitted, arrays, x64=False))
+    return jax.jit(lambda first, *others: pinning.call(jitted, (_spread(first, devices), *others), x64=False))
+
+
+def _spread(array: jax.Array, devices: tuple[int, ...]) -> jax.Array:
+    """Ties the computation to these devices, and leaves the array's sharding as it is."""
+    if not devices:
+        return array
+    by_id = {device.id: device for device in jax.devices()}
+    mesh = jax.sharding.Mesh([by_id[number] for number in devices], "devices")
+    spec = jax.sharding.PartitionSpec(*[jax.sharding.PartitionSpec.UNCONSTRAINED] * array.ndim)
+    return jax.lax.with_sharding_constraint(array, jax.sharding.NamedSharding(mesh, spec))
 
 
 def apply(function: Any, *args: Any) -> Any:
@@ -108,7 +131,7 @@ class _Differentiable(torch.autograd.Function):
 
         differentiable = jax.custom_vjp(results)
         differentiable.defvjp(jax_forward, jax_backward, symbolic_zeros=True)
-        arrays = _arrays([args[index] for index in slots])
+        arrays = pinning.varying_alike(_arrays([args[index] for index in slots]))
         outputs = differentiable(*arrays)
         ctx.gradients = functools.partial(gradients, ctx.needs_input_grad[1:], residuals(arrays, outputs))
         return _tensors(outputs)
