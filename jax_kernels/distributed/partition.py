@@ -33,7 +33,8 @@ class Shards(NamedTuple):
     order: tuple[int, ...] = (0, 1, 2, 3)
 
     def mesh(self) -> AbstractMesh:
-        return AbstractMesh(tuple(self[n] for n in self.order), tuple(self._fields[n] for n in self.order))
+        sizes = self.batch, self.heads, self.sequence, self.copies
+        return AbstractMesh(tuple(sizes[n] for n in self.order), tuple(self._fields[n] for n in self.order))
 
 
 class _Axis(NamedTuple):
