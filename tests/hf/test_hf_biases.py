@@ -108,9 +108,14 @@ def test_inkling():
 
 def test_doge_keeps_its_best_keys_among_those_that_its_mask_allows():
     model, eager = pair("doge", keep_window_size=12, **DECODER)
-    ids = torch.randperm(80).view(2, 40) + 3  # a token that came twice would tie with itself
-    got = logits_and_gradients(model, lambda m: m(ids, VALID, position_ids=PLACES).logits, VALID)
-    assert_matches(got, eager, unpadded(ids))
+    exact, draws = in_float64(eager), []
+    for _ in range(8):  # a layer's `A` has two numbers, too few to tell eager's error from one input
+        ids = torch.randperm(80).view(2, 40) + 3  # a token that came twice would tie with itself
+        got = logits_and_gradients(model, lambda m, ids=ids: m(ids, VALID, position_ids=PLACES).logits, VALID)
+        draws.append([got, *(logits_and_gradients(m, unpadded(ids)) for m in (exact, eager))])
+    for name in draws[0][1]:
+        stacks = (torch.stack([results[name] for results in side]) for side in zip(*draws, strict=True))
+        assert_as_accurate(name, *stacks, torch.float32)
     rows = [[15, 25], [40]]
     assert_same_logits(model(ids, position_ids=positions_of(*rows)).logits, eager, one_by_one(ids, rows))
 

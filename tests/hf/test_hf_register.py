@@ -248,7 +248,7 @@ def test_a_users_model_may_add_attention_of_its_own(tmp_path, monkeypatch):
     ("use", "error"),
     [
         (torch.zeros(1).add, TypeError),
-        (lambda mask: mask.dtype, AttributeError),
+        (lambda mask: mask.float(), AttributeError),
         (lambda mask: torch.softmax(torch.zeros(2, 4, 40, 40) + mask, -1), TypeError),
     ],
 )

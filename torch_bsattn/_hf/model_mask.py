@@ -44,7 +44,7 @@ class ModelMask(BlockMask):
         self.tokens = tokens
         self.position_ids = position_ids  # from `caller.model_positions`
         self.batch = batch
-        self.dtype = dtype
+        self.dtype = dtype  # DeepSeek V4 reads it
         self.bias = bias
         self._made: dict[Hashable, tuple[Mask | None, set[int], object]] = {}
 

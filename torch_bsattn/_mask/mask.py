@@ -60,6 +60,9 @@ class Mask:
     def __or__(self, other: Mask) -> Mask:
         return self._combine("or", "|", other)
 
+    # Python would fall back on these by itself, but torch.compile of torch 2.9 does not.
+    __iand__, __ior__ = __and__, __or__
+
     def __invert__(self) -> Mask:
         return Mask(f"~{self._label}", syntax.apply("not", self._source), self._operands, self._depth + 1, self._shifts)
 
