@@ -108,6 +108,8 @@ def test_inkling():
 
 def test_doge_keeps_its_best_keys_among_those_that_its_mask_allows():
     model, eager = pair("doge", keep_window_size=12, **DECODER)
+    for layer in (*model.model.layers, *eager.model.layers):
+        layer.self_attn.A.data.abs_().neg_()  # the bias is exp(A * x) for x > 0, which would magnify one rounding
     exact, draws = in_float64(eager), []
     for _ in range(8):  # a layer's `A` has two numbers, too few to tell eager's error from one input
         ids = torch.randperm(80).view(2, 40) + 3  # a token that came twice would tie with itself
