@@ -99,7 +99,7 @@ def _is_pointless(item):
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not _is_pointless(item)]
     if config.getoption("--share-stacks"):
-        items[:] = [item for item in items if not stacks.is_left_to_the_other(item.nodeid, INSTALLED["xla"])]
+        items[:] = [item for item in items if not stacks.is_left_to_the_other(item, INSTALLED["xla"])]
     for item in items:
         for name, installed in INSTALLED.items():
             if not installed and item.get_closest_marker(name):

@@ -28,7 +28,8 @@ def supervised(code, **options):
 
 @pytest.mark.xla  # it takes a minute, so only on the stack that also has a runtime to pass over
 @pytest.mark.skipif(HAS_ACCELERATOR, reason="it would take the accelerator")
-def test_on_a_cpu_all_holds_and_it_says_that_it_found_no_accelerator():
+def test_on_a_cpu_all_holds_and_it_says_that_it_found_no_accelerator(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # unoptimised code is slow at its sizes
     run = subprocess.run([sys.executable, "-m", "torch_bsattn", "--json"], cwd=ROOT, capture_output=True, text=True)
     found = json.loads(run.stdout)
     assert (run.returncode, found.pop("ok"), found["failures"]) == (0, True, [])
