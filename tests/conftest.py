@@ -73,6 +73,7 @@ if INSTALLED["cuda"]:
 
 def pytest_addoption(parser):
     parser.addoption("--share-stacks", action="store_true", help="leave out the slow tests that the other stack runs")
+    parser.addoption("--release", action="store_true", help="also run the tests that are marked `release`")
 
 
 def pytest_configure(config):
@@ -100,6 +101,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not _is_pointless(item)]
     if config.getoption("--share-stacks"):
         items[:] = [item for item in items if not stacks.is_left_to_the_other(item, INSTALLED["xla"])]
+        elsewhere = "newest_stack" if INSTALLED["xla"] else "default_stack"
+        items[:] = [item for item in items if not item.get_closest_marker(elsewhere)]
+    if not config.getoption("--release"):
+        items[:] = [item for item in items if not item.get_closest_marker("release")]
     for item in items:
         for name, installed in INSTALLED.items():
             if not installed and item.get_closest_marker(name):
