@@ -13,7 +13,12 @@ PYTHON_LATEST ?= $(or $(call python_from,12),$(error Python 3.12 or newer was no
 HAS_TPU_WHEELS = import platform, sys; \
 	sys.exit((sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14))
 
-NO_LIBTPU = WARNING: the package registry offers no libtpu, so no kernel is compiled or timed for a TPU in $(1).
+# Everything imports, and a host with chips has libtpu: without it, all would run on the CPU.
+IS_USABLE = import importlib.util, sys, torch._dynamo, jax.experimental.pallas.tpu; \
+	from torch_bsattn._transports.libtpu import chips_on_bus; \
+	sys.exit("$(NO_LIBTPU)" if chips_on_bus()[0] and not importlib.util.find_spec("libtpu") else 0)
+NO_LIBTPU = ERROR: this host has TPU chips, and libtpu could not be installed. \
+	Use Python 3.11 to 3.13, and a package registry that offers libtpu.
 
 # uv unpacks the several gigabytes of torch in a fraction of pip's time, but does not read pip's settings.
 install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2) \
@@ -23,16 +28,16 @@ install = UV_SYSTEM_CERTS=1 $(1)/bin/uv pip install --quiet --python $(1)/bin/py
 unexport PYTHONDONTWRITEBYTECODE
 
 # $(call set_up,folder,python,extras,more extras where there are TPU wheels,other requirements)
-# Some registries withhold libtpu altogether. The rest is then installed, and the tests that need it are skipped.
-# TorchTPU is left out with it, because without libtpu it aborts `import torch`.
+# Where the registry withholds libtpu, the rest is installed and the tests that need it are skipped.
 define set_up
 test -x $(1)/bin/python || $(2) -m venv $(1)
 test -x $(1)/bin/uv || $(1)/bin/python -m pip install --quiet uv
+rm -f $(1)/withheld.txt
+! $(1)/bin/python -c '$(HAS_TPU_WHEELS)' || $(1)/bin/python scripts/ask_for_libtpu.py $(1)/withheld.txt
 extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); fi; \
-	rm -f $(1)/withheld.txt; $(1)/bin/python -m pip index versions libtpu >/dev/null 2>&1 \
-	|| { printf 'libtpu\ntorch-tpu\n' >$(1)/withheld.txt; export UV_EXCLUDE=$(1)/withheld.txt; echo "$(NO_LIBTPU)"; }; \
+	test ! -e $(1)/withheld.txt || export UV_EXCLUDE=$(1)/withheld.txt; \
 	$(call install,$(1),--editable ".[$$extras]" $(5))
-TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(1)/bin/python -c 'import torch._dynamo, jax.experimental.pallas.tpu, torch_bsattn'
+@TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(1)/bin/python -c '$(IS_USABLE)'
 touch $@
 endef
 
