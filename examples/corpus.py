@@ -16,6 +16,7 @@ import torch
 
 START = 256  # the token before each document; the others are UTF-8 bytes
 VOCABULARY = 257
+UNICODE = ["utf_8", "utf_16", "utf_32"]  # a file shows which of these it is in, but not which code page
 
 
 def standard_library() -> list[Path]:
@@ -31,13 +32,13 @@ def encoding_flag(text: str) -> str:
 
 
 def read_text(path: Path, encoding: str | None) -> str | None:
-    """The file's text with Unix line ends, or None if it is no text."""
-    match = charset_normalizer.from_path(path, cp_isolation=None if encoding is None else [encoding]).best()
-    if match is None:
-        return None
-    if encoding is None and not match.encoding.startswith(("utf", "ascii")):
-        print(f"reading {path} as {match.encoding}; if that is wrong, pass --encoding", file=sys.stderr)
-    return io.StringIO(str(match), newline=None).read()
+    """The file's text with Unix line ends, or None if it is no text in that encoding, or by default in Unicode."""
+    match = charset_normalizer.from_path(path, cp_isolation=[encoding] if encoding else UNICODE).best()
+    return None if match is None else io.StringIO(str(match), newline=None).read()
+
+
+def _unreadable(path: Path, encoding: str | None) -> str:
+    return f"{path} is not {encoding or 'Unicode'} text; save it as UTF-8 text, or pass its --encoding, such as cp1252."
 
 
 def read_documents(paths: Sequence[Path], encoding: str | None = None) -> list[bytes]:
@@ -49,7 +50,7 @@ def read_documents(paths: Sequence[Path], encoding: str | None = None) -> list[b
         elif (text := read_text(path, encoding)) is not None:
             texts.append(text)
         else:
-            raise ValueError(f"{path} is not {encoding or 'plain'} text; unpack it, or export it as text.")
+            raise ValueError(_unreadable(path, encoding))
     documents = [text.encode() for text in texts if text.strip()]
     if not documents:
         raise ValueError(f"found no text in {', '.join(map(str, paths))}; pass files that are not empty.")
@@ -62,7 +63,7 @@ def _texts_under(folder: Path, encoding: str | None) -> Iterator[str]:
             if (text := read_text(path, encoding)) is not None:
                 yield text
             else:
-                print(f"skipping {path}, which is not {encoding or 'plain'} text", file=sys.stderr)
+                print(f"skipping a file: {_unreadable(path, encoding)}", file=sys.stderr)
 
 
 def batches(documents: Sequence[bytes], batch: int, length: int, seed: int) -> Iterator[torch.Tensor]:

@@ -178,7 +178,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
     files = "files, or folders of them; each is a document (default: Python's standard library)"
     option("--text", None, files, type=Path, nargs="+", metavar="PATH")
-    option("--encoding", None, "of the files (default: guessed for each)", type=corpus.encoding_flag)
+    option("--encoding", None, "of the files (default: UTF-8, UTF-16 or UTF-32)", type=corpus.encoding_flag)
     option("--device", "auto", "auto takes a TPU if there is one", choices=("auto", "cpu", "xla", "tpu"))
     option("--mesh", None, "shard over devices, as in batch=2,heads=1,sequence=2", type=_mesh_shape)
     chips = ("v4", "v5e", "v5p", "v6e")

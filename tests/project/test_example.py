@@ -17,6 +17,7 @@ import train
 
 SMALL = ["--length", "384", "--window", "48", "--layers", "1", "--heads", "2"]
 TEXT = "Où est passé l'été ? Déjà les fenêtres gèlent, et le garçon rêve à Noël.\nÇa va mieux près du café.\n" * 4
+RUSSIAN, JAPANESE = "Вечером шёл дождь, и мы остались дома.\n" * 4, "今日は雨なので、家で本を読みます。\n" * 4
 
 
 def started(*flags):
@@ -85,20 +86,33 @@ def test_the_real_step_compiles_for_a_tpu():
     assert sum("backward" in name for name in report.kernels) == args.layers
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_encodings_and_line_ends_give_the_same_document(tmp_path, encoding, line_end):
+def test_unicode_with_a_byte_order_mark_and_any_line_ends_gives_the_same_document(tmp_path, capsys, encoding, line_end):
     path = tmp_path / "text.txt"
-    path.write_bytes(TEXT.replace("\n", line_end).encode(encoding))
-    assert corpus.read_documents([path]) == [TEXT.encode()]
+    path.write_bytes(f"\ufeff{TEXT}{RUSSIAN}{JAPANESE}".replace("\n", line_end).encode(encoding))
+    assert corpus.read_documents([path]) == [f"{TEXT}{RUSSIAN}{JAPANESE}".encode()]
+    assert not capsys.readouterr().err
 
 
-def test_a_guessed_code_page_is_announced_and_can_be_overruled(tmp_path, capsys):
+OTHER_ENCODINGS = {"cp1252": TEXT, "mac_roman": TEXT, "utf-16-le": TEXT, "cp1251": RUSSIAN, "shift_jis": JAPANESE}
+
+
+@pytest.mark.parametrize(("encoding", "text"), OTHER_ENCODINGS.items(), ids=OTHER_ENCODINGS)
+def test_another_encoding_is_refused_until_it_is_named_and_then_gives_the_same_document(tmp_path, text, encoding):
+    """A guess would be wrong too often: charset_normalizer takes the first of these for Baltic."""
     path = tmp_path / "text.txt"
-    path.write_bytes(TEXT.encode("cp1252"))
-    corpus.read_documents([path])
-    assert "pass --encoding" in capsys.readouterr().err
-    assert corpus.read_documents([path], "cp1252") == [TEXT.encode()]
+    path.write_bytes(text.encode(encoding))
+    with pytest.raises(ValueError, match=r"text\.txt is not Unicode text.*--encoding"):
+        corpus.read_documents([path])
+    assert corpus.read_documents([path], corpus.encoding_flag(encoding)) == [text.encode()]
+
+
+def test_the_default_corpus_is_read_whole_and_without_a_word(capsys):
+    """Some of its files speak of other encodings."""
+    paths = corpus.standard_library()
+    assert corpus.read_documents(paths) == [path.read_bytes() for path in paths if path.read_bytes().strip()]
+    assert not capsys.readouterr().err
 
 
 def test_a_folder_stands_for_its_visible_text_files(tmp_path, capsys):
@@ -107,7 +121,7 @@ def test_a_folder_stands_for_its_visible_text_files(tmp_path, capsys):
         (tmp_path / name).write_bytes(content)
     (tmp_path / "picture.png").write_bytes(bytes(range(256)) * 4)
     assert corpus.read_documents([tmp_path]) == [b"one", b"two"]
-    assert "skipping" in capsys.readouterr().err
+    assert f"skipping a file: {tmp_path / 'picture.png'} is not" in capsys.readouterr().err
 
 
 def test_documents_are_packed_end_to_end():
@@ -118,7 +132,7 @@ def test_documents_are_packed_end_to_end():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "No such file"), (b" \n", "found no text in"), (bytes(range(256)) * 4, "is not plain text")],
+    [(None, "No such file"), (b" \n", "found no text in"), (bytes(range(256)) * 4, "is not Unicode text")],
     ids=["missing", "blank", "binary"],
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
