@@ -11,6 +11,7 @@ from torch_bsattn._attention.varlen import varlen_attn
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
 from torch_bsattn._offline.check_tpu import check_tpu
+from torch_bsattn._offline.estimate import estimate
 
 __version__ = "0.2.0"
 
@@ -20,6 +21,7 @@ __all__ = [
     "block_sparse_attention",
     "block_sparse_matmul",
     "check_tpu",
+    "estimate",
     "flex_attention",
     "hf",
     "masks",

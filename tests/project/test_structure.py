@@ -53,7 +53,7 @@ def test_transports_know_nothing_of_attention():
 def test_public_names():
     assert set(torch_bsattn.__all__) == {
         "BlockSparseAttention", "Mask", "block_sparse_attention", "block_sparse_matmul", "check_tpu",
-        "flex_attention", "hf", "masks", "sampled_block_matmul", "varlen_attn",
+        "estimate", "flex_attention", "hf", "masks", "sampled_block_matmul", "varlen_attn",
     }  # fmt: skip
     modules = {path.stem for path in (ROOT / "torch_bsattn").glob("[!_]*.py")}
     assert modules == {"hf", "masks"}

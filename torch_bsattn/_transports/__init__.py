@@ -22,6 +22,7 @@ from torch_bsattn._transports import xla_operators
 
 # torch device type: module
 _TRANSPORTS = {"cpu": "dlpack", "cuda": "cuda", "xla": "torch_xla", "tpu": "torch_tpu", "jax": "torchax"}
+_RECORDER = "meta"  # such tensors reach `call` only under `estimate`
 _CAN_SHARD = ("xla", "jax")
 
 _override: Target | None = None
@@ -66,6 +67,8 @@ def apply(function: Any, device: torch.device, *args: Any) -> Any:
         return function.forward(*args)
     if device.type == "jax":  # which JAX may be differentiating too
         return _transport("jax").apply(function, *args)
+    if not torch.compiler.is_compiling() and device.type == _RECORDER:
+        return _transport(_RECORDER).apply(function, *args)
     return function.apply(*args)
 
 
@@ -74,7 +77,7 @@ def target_for(tensor: torch.Tensor) -> Target:
     device_type = tensor.device.type
     native: Target = _transport(device_type).target(tensor)
     override = _override
-    if override is None:
+    if override is None or device_type == _RECORDER:
         return native
     if device_type == "xla" and override.platform == "tpu":  # a lazy graph can be built for absent hardware
         return override
@@ -96,8 +99,8 @@ def override_target(target: Target) -> Iterator[None]:
 
 
 def check_device(device: torch.device) -> None:
-    """Raises unless tensors on this device can be carried. Meta tensors pass: they never reach `call`."""
-    if device.type not in _TRANSPORTS and device.type != "meta":
+    """Raises unless tensors on this device can be carried. Meta tensors pass."""
+    if device.type not in _TRANSPORTS and device.type != _RECORDER:
         raise _no_transport(device.type)
 
 
@@ -107,6 +110,6 @@ def _no_transport(device_type: str) -> ValueError:
 
 @functools.cache
 def _transport(device_type: str) -> ModuleType:
-    if device_type not in _TRANSPORTS:
+    if device_type not in (*_TRANSPORTS, _RECORDER):
         raise _no_transport(device_type)
-    return importlib.import_module(f"{__name__}.{_TRANSPORTS[device_type]}")
+    return importlib.import_module(f"{__name__}.{_TRANSPORTS.get(device_type, _RECORDER)}")
