@@ -56,6 +56,7 @@ class Counts:
         fused = ([(work.packed(x), n) for x, n in fusion.code.items()] for fusion, _ in replayed.fusions)
         self._fused = _table([work.of_code(code, chip) for code in fused])
         self.fused_bytes = np.array([fusion.moved * times for fusion, times in replayed.fusions])
+        self._is_copy = np.array([fusion.name == "copy" for fusion, _ in replayed.fusions], bool)
         self._fused_runs = np.array([times for _, times in replayed.fusions])
 
     def _by_stage(self, of_code: np.ndarray) -> np.ndarray:
@@ -71,9 +72,9 @@ class Counts:
         return Work(*(self._by_launch(self._by_stage(np.asarray(unit))) for unit in self._code))
 
     @property
-    def flops(self) -> float:
-        """Of all products, in kernels or not."""
-        return float(np.sum(self.work.flops) + np.sum(self._fused.flops * self._fused_runs))
+    def fused_flops(self) -> float:
+        """Of the products outside the kernels."""
+        return float(np.sum(self._fused.flops * self._fused_runs))
 
     @property
     def kernel_bytes(self) -> np.ndarray:
@@ -109,7 +110,7 @@ class Counts:
         busy = [*(self._by_stage(unit) / clock for unit in units), copying + waiting]
 
         computing = self._unit_cycles(self._fused, rates).max(0) * self._fused_runs / clock
-        moving = self.fused_bytes / (self._core.hbm_bytes_per_s * rates.xla_share)
+        moving = self.fused_bytes / np.where(self._is_copy, bandwidth, self._core.hbm_bytes_per_s * rates.xla_share)
         fusions = np.maximum(computing, moving) / self._chip.cores + LATENCY_S * self._fused_runs
         return Times(kernels, np.array([*map(self._by_launch, busy)]) / self._cores, fusions)
 

@@ -107,10 +107,10 @@ class _Program:
 
     def _computed_pairs(self, found: Recorded) -> float:
         """From the products that ran. A kernel says how many a pair takes, since it may pad a head's width."""
-        flops = timing.Counts(found.replayed, self._log.target.chip)
-        wanted = sum(x.flops_a_pair for x in found.demands)
-        told = {x.flops_a_pair for x in found.replayed.kernels}
-        return flops.flops / (sum(filter(None, told)) or wanted)
+        counts, kernels = timing.Counts(found.replayed, self._log.target.chip), found.replayed.kernels
+        of_forward = (flops for x, flops in zip(kernels, counts.work.flops, strict=True) if x.name == kernels[0].name)
+        in_kernels = sum(of_forward) / (kernels[0].flops_a_pair or found.demands[0].flops_a_pair) if kernels else 0
+        return float(in_kernels + counts.fused_flops / sum(x.flops_a_pair for x in found.demands))
 
 
 def _shapes(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
