@@ -6,7 +6,6 @@ import torch
 from tests.support.hf_models import (
     CACHE,
     DECODERS,
-    EXPANDERS,
     KINDS,
     V5,
     assert_matches,
@@ -20,6 +19,10 @@ from tests.support.hf_models import (
 )
 
 ROWS = ([13, 1, 1, 25], [22, 18])
+DROPOUT = {  # with the same heads and scale, so that they share kernels
+    "llama": {"attention_dropout": 0.25, "num_key_value_heads": 4},
+    "gpt2": {"attn_pdrop": 0.25, "scale_attn_by_inverse_layer_idx": False},
+}
 
 
 def padding(kind):
@@ -51,15 +54,18 @@ def test_packed_documents_give_what_they_give_alone(kind, all_ones_mask):
     assert_matches(got, build(kind, "eager"), one_by_one(text(), ROWS))
 
 
-@pytest.mark.parametrize("kind", EXPANDERS)
-def test_documents_stay_apart_where_the_model_expands_its_own_mask(kind):
-    got = build(kind)(text(), padding("none"), position_ids=positions_of(*ROWS)).logits
-    assert_same_logits(got, build(kind, "eager"), one_by_one(text(), ROWS))
-
-
 def test_packing_that_transformers_detects_itself():
     got = build("mistral")(text(), position_ids=positions_of(*ROWS), use_cache=False).logits
     assert_same_logits(got, build("mistral", "eager"), one_by_one(text(), ROWS))
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
+def test_a_window_sink_logits_padding_and_documents_on_the_kernels():
+    valid, rows = padding("left").bool(), ([11, 9, 20], [22, 18])
+    model, eager = (build("gpt_oss", name, num_hidden_layers=1) for name in ("bsattn", "eager"))
+    got = logits_and_gradients(model, lambda m: m(text(), valid, position_ids=positions_of(*rows)).logits, valid)
+    assert_matches(got, eager, one_by_one(text(), rows), valid)
 
 
 def test_one_row_of_positions_serves_the_batch_and_padding_may_follow():
@@ -76,14 +82,6 @@ def test_positions_that_jump_ahead_stay_one_document():
         return model(text(), padding("none"), position_ids=positions).logits
 
     assert_same_logits(run(build("llama")), build("llama", "eager"), run)
-
-
-def test_cu_seq_lens_separates_documents_whose_positions_run_on():
-    ids = positions_of(*ROWS).eq(0).cumsum(1)
-    allowed = (ids[:, None, :, None] == ids[:, None, None, :]).tril()
-    ends = torch.tensor([0, *ROWS[0], *ROWS[1]]).cumsum(0).int()
-    got = build("llama")(text(), cu_seq_lens_q=ends, cu_seq_lens_k=ends, max_length_q=25, max_length_k=25).logits
-    assert_same_logits(got, build("llama", "eager"), lambda m: m(text(), torch.where(allowed, 0, -1e9)).logits)
 
 
 def test_a_cached_document_does_not_leak_into_the_next():
@@ -172,13 +170,15 @@ def test_an_encoder_decoder_keeps_its_cross_attention_whole():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])  # one passes its mask by keyword, the other by position
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_gradient_checkpointing_keeps_the_mask_and_the_dropout(kind, reentrant):
     def run(model):
         torch.manual_seed(3)
         return model(text(), position_ids=positions_of(*ROWS), attention_mask=padding("none"), use_cache=False).logits
 
-    model = build(kind, **{"attention_dropout" if kind == "llama" else "attn_pdrop": 0.25})
-    without_dropout = run(model)
+    model = build(kind, **DROPOUT[kind])
+    without_dropout = one_by_one(text(), ROWS)(build(kind, "eager", **DROPOUT[kind]))
     wanted = logits_and_gradients(model.train(), run)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(logits_and_gradients(model, run), wanted)

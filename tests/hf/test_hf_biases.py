@@ -137,6 +137,8 @@ def test_a_layer_that_drops_its_block_mask_for_a_bias_is_still_masked():
     assert_same_logits(model(text(), VALID, position_ids=PLACES).logits[VALID], eager, unpadded(text()))
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_a_users_mask_may_hold_a_bias_and_gets_its_gradient(device):
     model, eager = build("llama").to(device), build("llama", "eager")
     q, kv = positions(40)
@@ -149,6 +151,8 @@ def test_a_users_mask_may_hold_a_bias_and_gets_its_gradient(device):
     assert_as_accurate("d_bias", gradient(model), gradient(in_float64(eager)), gradient(eager), torch.float32)
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_two_biases_add_up_and_what_the_model_masks_is_skipped():
     """With one axis of each to broadcast, a dtype that the kernels do not take, and NaN behind the mask."""
     tensors = inputs(2, 4, 40, 40, 16, kv_heads=2)

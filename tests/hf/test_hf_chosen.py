@@ -76,12 +76,24 @@ def test_a_static_cache(kind):
     assert torch.equal(generated(model, cache_implementation="static"), generated(eager))
 
 
-def test_packed_documents():
+@pytest.mark.parametrize("more", [{}, {"cu_seq_lens_q": torch.tensor([0, 15, 40])}])
+def test_an_indexer_is_told_where_documents_start(more):
     (model, eager), rows = pair("deepseek_v32"), [[15, 25]]
-    got = model(text(1), position_ids=positions_of(*rows), cu_seq_lens_q=torch.tensor([0, 15, 40]), use_cache=False)
+    got = model(text(1), position_ids=positions_of(*rows), **more)
     assert_same_logits(got.logits, eager, one_by_one(text(1), rows))
+    with pytest.raises(ValueError, match="only in a batch of one row"):
+        model(text(), position_ids=positions_of(*rows), **more)
 
 
+@pytest.mark.parametrize(
+    "packing", [{"position_ids": positions_of([15, 25])}, {"cu_seq_lens_q": torch.tensor([0, 15, 40])}]
+)
+def test_compressed_keys_would_join_documents_and_are_refused(packing):
+    with pytest.raises(ValueError, match=r"Compressor layers of DeepseekV4Model.*a row of its own"):
+        pair("deepseek_v4")[0](text(1), **packing)
+
+
+@pytest.mark.usefixtures("kernels")
 def test_a_pattern_applies_after_the_choice():
     """Each token is left with itself alone, which its own block always holds."""
     bsa.hf.register(masks.sliding_window(left=0), name="itself")

@@ -1,7 +1,6 @@
 """`hf.register`: the user's pattern, what is refused, and what compiles."""
 
 import gc
-import importlib
 import weakref
 
 import pytest
@@ -13,6 +12,7 @@ import torch_bsattn as bsa
 from tests.support.hf_models import (
     CACHE,
     EXPANDERS,
+    SPARSE,
     V5,
     WINDOW,
     assert_matches,
@@ -23,6 +23,7 @@ from tests.support.hf_models import (
     positions_of,
     text,
     transformers,
+    under,
 )
 from tests.support.inside import jax_compiles
 from tests.support.reference import BACKENDS, assert_as_accurate, dense_attention, inputs, positions
@@ -32,7 +33,6 @@ Q, KV = positions(64)
 LAYOUT = torch.eye(16).bool() | (torch.rand(16, 16, generator=torch.Generator().manual_seed(0)) < 0.3)
 LISTS = torch.stack([torch.arange(16), torch.arange(16) // 3], 1)
 COLOURS = torch.arange(64) * 7 % 3
-SPARSE = masks.sliding_window(left=4) | masks.global_tokens(2)
 
 
 def same_colour(b, h, q, kv):
@@ -54,17 +54,6 @@ PATTERNS = {
 }
 
 
-def under(allowed):
-    """Runs an eager model on one document, with a pattern as a dense mask."""
-
-    def run(model, ids):
-        length = ids.shape[1]
-        bias = torch.where(allowed[:length, :length].tril(), 0, -1e9)[None, None]
-        return model(ids, bias, position_ids=positions_of([length])).logits
-
-    return run
-
-
 @pytest.mark.parametrize("name", ["window", "blocks and mask_mod", "BlockMask"])
 def test_a_pattern_counts_from_each_documents_first_real_token(name):
     make, allowed = PATTERNS[name]
@@ -76,7 +65,9 @@ def test_a_pattern_counts_from_each_documents_first_real_token(name):
     assert_same_logits(got, build("llama", "eager"), lambda model: alone(model)[valid.bool()])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [x if x == "xla" else pytest.param(x, marks=pytest.mark.release) for x in BACKENDS])
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_gradients_under_a_pattern(backend):
     bsa.hf.register(SPARSE, name="sparse", backend=backend)
     rows = ([13, 27], [22, 18])
@@ -85,11 +76,46 @@ def test_gradients_under_a_pattern(backend):
     assert_matches(got, build("llama", "eager"), one_by_one(text(), rows, under(PATTERNS["window"][1])))
 
 
-def test_bigbird_is_laid_out_for_the_true_length():
+def test_bigbird_is_laid_out_for_the_true_length_and_refuses_any_other():
     mask = PATTERNS["bigbird"][0]()
     bsa.hf.register(mask, name="sparse")
     run = under(mask.to_dense(1, 1, 40, 40)[0, 0])
-    assert_same_logits(build("llama", "sparse")(text()).logits, build("llama", "eager"), lambda m: run(m, text()))
+    model = build("llama", "sparse")
+    whole = model(text(), torch.ones(2, 40))
+    assert_same_logits(whole.logits, build("llama", "eager"), lambda m: run(m, text()))
+    padded, packed = {"attention_mask": (torch.arange(40) < 30).expand(2, -1)}, {"position_ids": positions_of([9, 31])}
+    for arguments in (padded, packed, {CACHE: getattr(whole, CACHE)}):
+        with pytest.raises(ValueError, match=r"bigbird lays its blocks out.*from_blocks"):
+            model(text(), **arguments)
+
+
+def test_a_pattern_for_each_layer():
+    bsa.hf.register({0: SPARSE, 1: None, 3: SPARSE}, name="sparse")
+    eager, rows = build("llama", "eager", num_hidden_layers=4), ([13, 27], [22, 18])
+
+    def narrow(layer, args, kwargs):
+        length = kwargs["attention_mask"].shape[2]
+        hidden = ~PATTERNS["window"][1][:length, :length]
+        return args, {**kwargs, "attention_mask": kwargs["attention_mask"][..., :length].masked_fill(hidden, -1e9)}
+
+    for number in (0, 3):
+        eager.model.layers[number].register_forward_pre_hook(narrow, with_kwargs=True)
+    with torch.no_grad():
+        got = build("llama", "sparse", num_hidden_layers=4)(text(), position_ids=positions_of(*rows)).logits
+    assert_same_logits(got, eager, one_by_one(text(), rows))
+    with pytest.raises(ValueError, match=r"for layer 3, but .* has 2 layers"):
+        build("llama", "sparse")(text())
+    with pytest.raises(ValueError, match="Module has no layer_idx"):
+        attend(*inputs(1, 4, 8), name="sparse")
+
+
+def test_under_a_users_4d_mask_a_pattern_still_counts_from_each_document():
+    bsa.hf.register(SPARSE, name="sparse")
+    rows = ([13, 27], [22, 18])
+    ids = positions_of(*rows).eq(0).cumsum(1)
+    allowed = (ids[:, None, :, None] == ids[:, None, None, :]).tril()
+    got = build("llama", "sparse")(text(), allowed, position_ids=positions_of(*rows)).logits
+    assert_same_logits(got, build("llama", "eager"), one_by_one(text(), rows, under(PATTERNS["window"][1])))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -121,6 +147,8 @@ def test_a_pattern_skips_padding_where_the_model_expands_its_own_mask(kind):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("is_cross", [False, True])
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_a_layer_that_serves_both_kinds_gets_the_pattern_only_in_self_attention(is_cross, compiled):
     bsa.hf.register(SPARSE, name="sparse")
     function = transformers.AttentionInterface()["sparse"]
@@ -180,7 +208,7 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
         ({"head_mask": torch.ones(4)}, ValueError, "head_mask"),
         ({"position_bias": torch.ones(1, 4, 8, 9)}, ValueError, r"position_bias .* \[1, 4, 8, 8\]"),
         ({"position_bias": torch.ones(1, 4, 8, 8).long()}, TypeError, "position_bias .* floating-point"),
-        ({"sinks": torch.ones(1, 4, 8, 1)}, ValueError, "a sink for each token"),
+        ({"sinks": torch.ones(4)}, ValueError, r"sinks .* \[1, 4, 8, 1\]"),
         ({"attention_mask": torch.rand(1, 3, 8, 8)}, ValueError, "attention_mask .* broadcasts"),
         ({"attention_mask": torch.ones(1, 1, 8, 8).long()}, TypeError, "pass a bool one"),
         ({"attention_mask": torch.zeros(1, 1, 8, 5)}, ValueError, "8 queries on 8 keys"),
@@ -188,7 +216,7 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
         ({"attention_mask": torch.ones(3, 8)}, ValueError, "3 rows and the input has 1"),
         ({"attention_mask": masks.causal()}, TypeError, "hf.register"),
         ({"cu_seq_lens_q": [0, 8]}, TypeError, "1-D integer tensors"),
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 9])}, ValueError, "up to 8"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 9])}, ValueError, "running total"),
         (
             {"cu_seq_lens_q": torch.tensor([0, 3, 8]), "cu_seq_lens_k": torch.tensor([0, 4, 8])},
             ValueError,
@@ -204,58 +232,10 @@ def test_what_cannot_be_honoured_raises(arguments, error, words):
 def test_asking_for_the_weights_raises():
     with pytest.raises(ValueError, match="output_attentions"):
         build("llama")(text(), output_attentions=True)
-
-
-BLOOM = {"vocab_size": 97, "hidden_size": 16, "n_layer": 1, "n_head": 2}
-
-
-def test_a_model_with_attention_of_its_own_is_refused_as_it_loads(tmp_path):
-    build("bloom", "eager", **BLOOM).save_pretrained(tmp_path)
-    bsa.hf.register(SPARSE, name="sparse")
-    with pytest.raises(ValueError, match=r"BloomModel computes attention itself.*'sparse'.*stay dense"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="sparse")
-
-
-def test_a_composite_model_is_refused_for_its_decoder_and_warned_of_another_part():
-    def composite(encoder, decoder, implementation="bsattn"):
-        parts = {"encoder": {**BLOOM, "model_type": encoder}, "decoder": {**BLOOM, "model_type": decoder}}
-        config = transformers.VisionEncoderDecoderConfig(**parts)
-        return transformers.VisionEncoderDecoderModel._from_config(config, attn_implementation=implementation)
-
-    bsa.hf.register()
-    with pytest.warns(UserWarning, match="BloomModel computes attention itself.*those layers stay dense"):
-        assert composite("bloom", "gpt2").decoder.config._attn_implementation == "bsattn"
-    with pytest.raises(ValueError, match="BloomModel computes attention itself"):
-        composite("gpt2", "bloom")
-    assert composite("gpt2", "bloom", {"encoder": "bsattn", "decoder": "eager"}).decoder is not None
-
-
-def test_a_users_model_may_add_attention_of_its_own(tmp_path, monkeypatch):
-    (tmp_path / "pooled_llama.py").write_text(
-        "from torch.nn import MultiheadAttention\n"
-        "from transformers import LlamaModel\n"
-        "class Pooled(LlamaModel):\n"
-        "    def __init__(self, config):\n"
-        "        super().__init__(config)\n"
-        "        self.pool = MultiheadAttention(config.hidden_size, 1)\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    model = importlib.import_module("pooled_llama").Pooled(build("llama").config)
-    assert model.config._attn_implementation == "bsattn"
-
-
-@pytest.mark.parametrize(
-    ("use", "error"),
-    [
-        (torch.zeros(1).add, TypeError),
-        (lambda mask: mask.float(), AttributeError),
-        (lambda mask: torch.softmax(torch.zeros(2, 4, 40, 40) + mask, -1), TypeError),
-    ],
-)
-def test_a_layer_that_computes_with_its_mask_raises_rather_than_going_unmasked(use, error):
-    model = build("llama")
-    model.model.layers[0].self_attn.forward = lambda attention_mask, **_: use(attention_mask)
-    with pytest.raises(error, match="outside transformers' attention interface"):
+    model = build("llama", "eager")
+    model.config.output_attentions = True
+    model.set_attn_implementation("bsattn")
+    with pytest.raises(ValueError, match="output_attentions"):
         model(text())
 
 
@@ -263,7 +243,7 @@ def test_patterns_that_do_not_fit_raise():
     bsa.hf.register(masks.from_blocks(LAYOUT, 2), name="sparse")
     with pytest.raises(ValueError, match=r"covers 32 tokens .* has 40"):
         build("llama", "sparse")(text())
-    bsa.hf.register(PATTERNS["bigbird"][0](), name="sparse")
+    bsa.hf.register(masks.from_block_indices(LISTS, 4), name="sparse")
     model = build("mistral", "sparse")
     cache = transformers.DynamicCache(config=model.config)
     build("mistral", "eager")(text(), **{CACHE: cache})
@@ -277,7 +257,10 @@ def test_patterns_that_do_not_fit_raise():
         ({"name": "eager"}, ValueError, "meaning of its own"),
         ({"name": "my_sdpa"}, ValueError, "meaning of its own"),
         ({"name": "owner/kernel"}, ValueError, "meaning of its own"),
+        ({"name": "torch_bsattn_0"}, ValueError, "meaning of its own"),
         ({"name": 3}, TypeError, "pass a string"),
+        ({"mask": {-1: SPARSE}}, ValueError, "layer's number"),
+        ({"mask": {"0": SPARSE}}, TypeError, "layer's number"),
         ({"mask": "window"}, TypeError, "pass a Mask"),
         ({"mask": masks.causal().shift(1)}, ValueError, "shift"),
         ({"backend": "tpu"}, ValueError, "pallas_tpu"),
@@ -290,12 +273,15 @@ def test_bad_registrations(arguments, error, words):
         bsa.hf.register(**arguments)
 
 
+@pytest.mark.usefixtures("kernels")
 def test_the_partition_spec_reaches_the_attention():
     bsa.hf.register(name="sharded", partition_spec=("data", None, None, None))
     with pytest.raises(ValueError, match="SPMD"):
         build("llama", "sharded")(text())
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_kernels_compile_once_for_each_bucket():
     model = build("llama")
 
@@ -315,6 +301,8 @@ def test_kernels_compile_once_for_each_bucket():
     assert compiles(generate(120, 12)) == 1
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_a_forward_leaves_no_tensor_to_the_garbage_collector():
     model, embeddings = build("llama"), []
     model.model.embed_tokens.register_forward_hook(lambda module, args, out: embeddings.append(weakref.ref(out)))
@@ -327,6 +315,8 @@ def test_a_forward_leaves_no_tensor_to_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_no_tensor_is_quadratic():
     class Largest(TorchDispatchMode):
         elements = 0
@@ -343,10 +333,24 @@ def test_no_tensor_is_quadratic():
     assert length <= largest.elements <= 128 * length
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_torch_compile_keeps_documents_apart(kind):
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        pytest.param("llama", {}, marks=pytest.mark.default_stack),
+        pytest.param(
+            "llama", {"attention_mask": torch.arange(40) >= torch.tensor([[7], [0]])}, marks=pytest.mark.newest_stack
+        ),
+        pytest.param(
+            "mistral", {"position_ids": positions_of([13, 27]), "use_cache": False}, marks=pytest.mark.newest_stack
+        ),
+        pytest.param("gpt2", {"position_ids": positions_of([13, 27], [22, 18])}, marks=pytest.mark.default_stack),
+    ],
+)
+@pytest.mark.usefixtures("kernels")
+def test_torch_compile_makes_one_graph(kind, arguments):
     torch.compiler.reset()
-    model, arguments = build(kind, num_hidden_layers=1), {"position_ids": positions_of([13, 27], [22, 18])}
+    bsa.hf.register(SPARSE, name="sparse")
+    model = build(kind, "sparse", num_hidden_layers=1)
     with torch.no_grad():
-        got = torch.compile(model, backend="eager")(text(), **arguments).logits
+        got = torch.compile(model, backend="eager", fullgraph=True)(text(), **arguments).logits
         torch.testing.assert_close(got, model(text(), **arguments).logits)

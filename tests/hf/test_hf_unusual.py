@@ -1,28 +1,27 @@
 """transformers models whose configs, layers or masks are out of the ordinary."""
 
-import warnings
-
 import pytest
 import torch
 
 import torch_bsattn as bsa
-from tests.support.hf_models import CACHE, CONFIGS, V5, assert_same_logits, build, positions_of, text, transformers
-from torch_bsattn._hf import hybrids
+from tests.support.hf_models import (
+    CONFIGS,
+    SPARSE,
+    V5,
+    VISION,
+    assert_matches,
+    assert_same_logits,
+    build,
+    logits_and_gradients,
+    text,
+    transformers,
+)
 
 masking_utils = pytest.importorskip("transformers.masking_utils")
 
 DECODER = CONFIGS["llama"]
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 EXPERTS["shared_expert_intermediate_size"] = 16
-VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-HYBRIDS = {
-    "qwen3_next": {
-        **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
-        **{"linear_num_key_heads": 2, "linear_num_value_heads": 2, **EXPERTS},
-    },
-    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-}
 
 
 @pytest.mark.skipif(not V5, reason="before transformers 5, this model computes attention itself")
@@ -46,32 +45,40 @@ def test_a_model_with_a_table_of_its_own_layers_is_refused_as_it_loads():
     assert build("git", "eager", **options)(text()).logits.isfinite().all()
 
 
-@pytest.fixture
-def hybrid_warnings(monkeypatch):
-    monkeypatch.setattr(hybrids, "_warned", set())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield lambda: [str(warning.message) for warning in caught if "packed documents" in str(warning.message)]
+@pytest.mark.skipif("gemma4_text" not in transformers.CONFIG_MAPPING, reason="this transformers has no Gemma 4")
+def test_layers_that_share_keys_and_keep_only_the_last_queries():
+    options = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "global_head_dim": 16}
+    options |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 0}
+    model, eager = (build("gemma4_text", name, **DECODER | options) for name in ("bsattn", "eager"))
+    valid = torch.arange(40) >= torch.tensor([[7], [0]])
+    for keep in (0, 3):
+        got = model(text(), valid, logits_to_keep=keep).logits[:, -3:]
+        assert_same_logits(got, eager, lambda m: m(text(), valid).logits[:, -3:])
+    bsa.hf.register(SPARSE, name="sparse")
+    model.set_attn_implementation("sparse")
+    kept, whole = (model(text(), valid, logits_to_keep=keep).logits[:, -3:] for keep in (3, 0))
+    torch.testing.assert_close(kept, whole)
 
 
-@pytest.mark.parametrize("kind", [*HYBRIDS, "llama"])
-def test_packed_documents_in_a_hybrid_model_warn_once(kind, hybrid_warnings):
-    model = build(kind, **DECODER, **HYBRIDS.get(kind, {}))
-    model(text(), position_ids=positions_of([40], [40]), use_cache=False)
-    assert not hybrid_warnings()
-    for _ in range(2):
-        model(text(), position_ids=positions_of([40], [15, 25]), use_cache=False)
-    assert [message.split()[0] for message in hybrid_warnings()] == ([kind] if kind in HYBRIDS else [])
+@pytest.mark.skipif("inkling2_text" not in transformers.CONFIG_MAPPING, reason="this transformers has no Inkling 2")
+@pytest.mark.usefixtures("kernels")
+def test_a_sink_logit_for_each_token(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "float", lambda x: x if x.dtype == torch.float64 else x.to(torch.float32))
+    sliding = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 16, "sliding_window_size": 8}
+    options = {"n_routed_experts": 2, "num_experts_per_tok": 1, "d_rel": 4, "rel_extent": 24, "unpadded_vocab_size": 97}
+    model, eager = (build("inkling2_text", name, **DECODER, **sliding, **options) for name in ("bsattn", "eager"))
+    valid = torch.arange(40) >= torch.tensor([[7], [0]])
 
+    def run(m):
+        return m(text(), valid.long()).logits
 
-def test_a_compiled_hybrid_model_warns_without_reading_the_positions(hybrid_warnings):
-    model = torch.compile(build("lfm2", **DECODER, **HYBRIDS["lfm2"]), backend="eager")
-    model(text(), position_ids=positions_of([40], [15, 25]), use_cache=False)
-    (message,) = hybrid_warnings()
-    assert "If its rows hold" in message
+    got = logits_and_gradients(model, run, valid)
+    assert [x.abs().max() > 0.01 for name, x in got.items() if "sink_proj.weight" in name] == [True, True]
+    assert_matches(got, eager, run, valid)
 
 
 @pytest.mark.xla
+@pytest.mark.usefixtures("kernels")
 def test_gemma_3_with_an_image_on_the_xla_device():
     """Its mask is made by a `torch.where` of int32 and int64."""
     bsa.hf.register()
@@ -102,16 +109,3 @@ def test_a_building_block_that_has_changed_its_meaning_is_refused(monkeypatch):
     monkeypatch.setattr(masking_utils, "sliding_window_overlay", sliding_window_overlay)
     with pytest.raises(RuntimeError, match=r"sliding_window_overlay masks other pairs.*upgrade"):
         bsa.hf.register()
-
-
-def test_a_model_that_loses_its_positions_raises_rather_than_mixing_documents():
-    class Renaming(transformers.LlamaModel):
-        def forward(self, input_ids, position_ids):
-            places = position_ids
-            del position_ids
-            hidden, steps = self.embed_tokens(input_ids), {} if V5 else {"cache_position": places[0].sort().indices}
-            mask = masking_utils.create_causal_mask(self.config, hidden, None, **{CACHE: None}, **steps)
-            return self.layers[0].self_attn(hidden, self.rotary_emb(hidden, places), mask)
-
-    with pytest.raises(ValueError, match=r"Renaming takes position_ids.*would see each other"):
-        Renaming(build("llama").config)(text(1), positions_of([13, 27]))

@@ -20,7 +20,7 @@ from tests.support.hf_models import (
 from torch_bsattn import masks
 
 torch_xla = pytest.importorskip("torch_xla")
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.usefixtures("kernels")]
 
 
 def trainer():
@@ -42,6 +42,7 @@ def trainer():
     return model, step
 
 
+@pytest.mark.release
 def test_packed_rows_match_eager_on_the_cpu():
     rows = ([13, 27], [22, 18])
 
@@ -74,7 +75,7 @@ def test_a_training_step_compiles_for_a_tpu():
     assert report.host_transfers == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.release), "mistral"])
 def test_a_fixed_size_cache_causes_no_recompile(kind):
     model, ids = build(kind, num_hidden_layers=1).to("xla"), text(length=16)
     cache, logits = transformers.StaticCache(config=model.config, max_cache_len=16), []

@@ -9,12 +9,14 @@ import torch
 
 import torch_bsattn as bsa
 from tests.support.reference import assert_as_accurate
+from torch_bsattn import masks
 
 transformers = pytest.importorskip("transformers")
 
 V5 = int(transformers.__version__.partition(".")[0]) >= 5
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 VOCABULARY, WINDOW = 97, 8
+SPARSE = masks.sliding_window(left=4) | masks.global_tokens(2)
 
 # Weights this large make attention sharp, so that a wrong mask, scale or cap shows.
 _SHARED = {
@@ -46,6 +48,7 @@ CONFIGS = {
     "granitemoe": {"num_local_experts": 2, "num_experts_per_tok": 1, "attention_multiplier": 0.25, **_DECODER},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 64, "init_std": 0.15, **_ENCODER},
 }
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss", "gpt2"]
 EXPANDERS = ["granitemoe", "opt"]  # before transformers 5, they make a 4-D mask of their own from the 2-D one
 KINDS = [
@@ -64,6 +67,14 @@ def build(kind, implementation="bsattn", **changes):
     return auto.from_config(config, attn_implementation=implementation, **options).eval()
 
 
+def paligemma(implementation):
+    bsa.hf.register()
+    parts = {"vision_config": {"image_size": 16, "patch_size": 8, **VISION}, "text_config": dict(_DECODER)}
+    config = transformers.PaliGemmaConfig(**parts, projection_dim=64, image_token_index=2, vocab_size=VOCABULARY)
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=implementation).eval()
+
+
 def text(batch=2, length=40, seed=0):
     return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed))
 
@@ -79,6 +90,17 @@ def one_by_one(ids, rows, forward=lambda model, document: model(document).logits
     def run(model):
         documents = [row.split(lengths) for row, lengths in zip(ids, rows, strict=True)]
         return torch.stack([torch.cat([forward(model, part[None])[0] for part in row]) for row in documents])
+
+    return run
+
+
+def under(allowed):
+    """Runs an eager model on one document, with a pattern as a dense mask."""
+
+    def run(model, ids):
+        length = ids.shape[1]
+        bias = torch.where(allowed[:length, :length].tril(), 0, -1e9)[None, None]
+        return model(ids, attention_mask=bias, position_ids=positions_of([length])).logits
 
     return run
 

@@ -15,7 +15,7 @@ from transformers import masking_utils
 from jax_kernels.limits import MAX_LENGTH
 from jax_kernels.plan import inspection
 from torch_bsattn import masks
-from torch_bsattn._hf.pattern import Pattern
+from torch_bsattn._hf.pattern import at_positions
 from torch_bsattn._hf.tokens import Tokens, locate
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex.script import apart
@@ -29,10 +29,14 @@ def translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Te
     """`function` at the positions `q` and `kv`, as a Mask.
 
     transformers' own building blocks are known by name. That saves a trace for each token generated. It offers no other
-    description of them. What is not known is traced.
+    description of them. What is not known is traced, as is all under torch.compile, which cannot look into a closure.
     """
     name = ""
     captured: Mapping[str, Any] = {}
+    if function is masking_utils.causal_mask_function:
+        return tokens.relative(masks.causal())
+    if torch.compiler.is_compiling():
+        return _traced(function, tokens, q, kv)
     if getattr(function, "__module__", "") == masking_utils.__name__:
         name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
     match name, captured:
@@ -41,8 +45,6 @@ def translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Te
             return functools.reduce(combine, [translate(part, tokens, q, kv) for part in parts])  # type: ignore[no-any-return]
         case "bidirectional_mask_function", _:
             return _EVERYTHING
-        case "causal_mask_function", _:
-            return tokens.relative(masks.causal())
         case "sliding_window_overlay", {"sliding_window": keys} if keys < 1:  # built even where no layer slides
             return tokens.relative(~masks.sliding_window(left=MAX_LENGTH, right=-keys))
         case "sliding_window_overlay", {"sliding_window": keys}:
@@ -61,7 +63,12 @@ def translate(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Te
         case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
             # Positions rise by one within a document, so `relative` still holds there.
             return translate(inner, tokens, tokens.read(positions, q), tokens.read(positions, kv))
-    return Pattern(masks.from_mask_mod(function)).at(q.int(), kv.int())
+    return _traced(function, tokens, q, kv)
+
+
+def _traced(function: Callable[..., Tensor], tokens: Tokens, q: Tensor, kv: Tensor) -> Mask:
+    mask = masks.from_mask_mod(function)
+    return mask if tokens.whole_rows and q is tokens.q else at_positions(mask, q.int(), kv.int())
 
 
 def check_meanings() -> None:

@@ -1,4 +1,4 @@
-"""What a model knows and does not pass on to an attention or mask function."""
+"""What a layer knows and does not pass on to its attention function."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel
 
 _OTHER_SEQUENCE = ("key_value_states", "encoder_hidden_states", "cross_attention_states")
 
@@ -22,29 +22,6 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-@torch.compiler.disable
-def model_positions() -> Tensor | str | None:
-    """The `position_ids` of the model, or the user's function, that is asking for a mask.
-
-    If the model takes them and no longer holds them under that name, it gives the model's name instead.
-    """
-    model: Any = None
-    is_none = False
-    for frame in frames():
-        variables = frame.f_locals
-        owner = variables.get("self")
-        if model is not None and isinstance(owner, nn.Module) and owner is not model:
-            break
-        if isinstance(found := variables.get("position_ids"), Tensor):
-            return found
-        is_none |= found is None and "position_ids" in variables and owner is not None
-        model = owner if isinstance(owner, PreTrainedModel) else model
-        if not (isinstance(owner, nn.Module) or _is_library(frame)):
-            break
-    is_lost = model is not None and not is_none and _takes(model.__class__, "position_ids")
-    return type(model).__name__ if is_lost else None
 
 
 @functools.lru_cache(256)
@@ -76,10 +53,6 @@ def outer_variable(name: str) -> Tensor | None:
     return None
 
 
-def _is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch_bsattn", "torch", "transformers")
-
-
 def own_scale(layer: nn.Module, query: Tensor) -> float:
     """Before transformers 5, GPT-2 sends no scale and keeps these two flags."""
     scale = query.shape[3] ** -0.5 if getattr(layer, "scale_attn_weights", True) else 1.0
@@ -107,16 +80,3 @@ def _other_sequence(kind: Any) -> str:
 def knows_block_masks(kind: type[nn.Module]) -> bool:
     """Such a layer may pass on a bias in the place of its BlockMask, as Doge's does."""
     return hasattr(sys.modules.get(kind.__module__), "BlockMask")
-
-
-@torch.compiler.assume_constant_result
-def expands_its_mask(kind: type[nn.Module], has_positions: bool) -> bool:
-    """Whether the layer's model makes a 4-D mask from the 2-D one by itself, as many do before transformers 5.
-
-    Where documents are at stake, one of transformers' own models does so unless it is seen to ask for its masks.
-    """
-    names = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
-    if any(getattr(x, "__module__", "") == masking_utils.__name__ for x in names.values() if inspect.isfunction(x)):
-        return False
-    has_helpers = any(name.startswith(("AttentionMaskConverter", "_prepare_4d_")) for name in names)
-    return has_helpers or (has_positions and kind.__module__.startswith("transformers.models."))

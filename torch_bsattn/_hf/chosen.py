@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
 from torch_bsattn import _checks, masks
 from torch_bsattn._hf import caller
@@ -35,8 +36,8 @@ def split(
 
     tokens = None if isinstance(given, ModelMask) else _located(caller.outer_variable("attention_mask"), query, key)
     if tokens is not None:
-        causal = tokens.relative(masks.causal())
-        return choice, ModelMask(causal, tokens, caller.outer_variable("position_ids"), query.shape[0])
+        packing = {"position_ids": caller.outer_variable("position_ids")}
+        return choice, ModelMask(masking_utils.causal_mask_function, tokens, packing, query.shape[0])
     if given is None and name == "block_indices":
         raise ValueError(
             "the layer passes block_indices with no mask, so its padding is unknown; run it without torch.compile, or "

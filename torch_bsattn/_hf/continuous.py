@@ -12,28 +12,25 @@ from transformers.generation import continuous_batching
 from torch_bsattn import masks
 from torch_bsattn._attention.packing import packing, same_sequence
 from torch_bsattn._hf import caller
-from torch_bsattn._hf.pattern import Pattern
+from torch_bsattn._hf.pattern import REGISTERED, Pattern, at_positions
 from torch_bsattn._hf.tokens import holds_positions
 from torch_bsattn._mask.mask import Mask
 
-_names: set[str] = set()
 
-
-def admit(name: str) -> None:
+def admit_our_names() -> None:
     """The manager refuses any name but its own, or swaps it for FlashAttention, which knows no pattern.
 
     It also takes a name that holds "flash", but that makes transformers look for a kernel to download.
     """
     manager: Any = continuous_batching.ContinuousBatchingManager
-    if not _names and (switch := getattr(manager, "switch_to_cb_friendly_attn", None)):
+    if switch := getattr(manager, "switch_to_cb_friendly_attn", None):
 
         @functools.wraps(switch)
         def unless_ours(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-            if model.config.get_text_config()._attn_implementation not in _names:
+            if model.config.get_text_config()._attn_implementation not in REGISTERED:
                 switch(self, model, *args, **kwargs)
 
         manager.switch_to_cb_friendly_attn = unless_ours
-    _names.add(name)
 
 
 def is_step(arguments: dict[str, Any]) -> bool:
@@ -51,8 +48,8 @@ def mask_of_step(
     queries, keys = packing(of_queries[:-1], q_lengths, query.shape[2]), packing(of_keys[:-1], kv_lengths, key.shape[2])
     q, kv = queries.position + (kv_lengths - q_lengths)[queries.sequence], keys.position
     window = arguments.get("sliding_window") or _configured_window(layer)
-    own = Pattern(masks.sliding_window(left=window - 1) if window else masks.causal())
-    mask = same_sequence(queries, keys) & own.at(q[None], kv[None])
+    own = masks.sliding_window(left=window - 1) if window else masks.causal()
+    mask = same_sequence(queries, keys) & at_positions(own, q[None], kv[None])
     if pattern is None:
         return mask
 
@@ -61,7 +58,7 @@ def mask_of_step(
         raise ValueError("this model's layers get no position_ids, which the registered mask needs; use `generate`.")
     pattern.check_packed(positions)
     dropped = (positions[0].int() - q)[of_queries[:-1].clamp(max=len(q) - 1)]
-    return mask & pattern.at(positions.int(), (kv + dropped[keys.sequence])[None])
+    return mask & at_positions(pattern.mask, positions.int(), (kv + dropped[keys.sequence])[None])
 
 
 def _configured_window(layer: Any) -> int | None:

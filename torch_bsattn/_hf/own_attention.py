@@ -1,4 +1,4 @@
-"""Refuses, as it is built, a model that would never call the registered function and so would stay dense.
+"""Refuses a model that would never call the registered function and so would stay dense.
 
 transformers takes any registered name for any model, and has no hook on loading. torch's hook on adding a
 submodule runs right after the model's config is set, and costs a forward nothing.
@@ -10,27 +10,63 @@ import functools
 import inspect
 import re
 import sys
-import warnings
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from torch_bsattn._hf import caller
+from torch_bsattn._hf import caller, parts
+from torch_bsattn._hf.pattern import REGISTERED
 
 _LAYER = re.compile("Attention|Attn")
-_INTERFACE = re.compile("ALL_ATTENTION_FUNCTIONS|AttentionInterface")
 _BUILDS_ANY_MODEL = ("AutoModel", "AutoBackbone", "load_backbone")
 _FRAMEWORK = re.compile(r"(torch|builtins|transformers(?!\.models))(\.|$)")
 
-_names: set[str] = set()
+_NAME_A_PART = 'name only the parts that take it, as in attn_implementation={"text_config": name}, or use "eager".'
 
 
-def refuse_under(name: str) -> None:
-    if not _names:
-        nn.modules.module.register_module_module_registration_hook(_check)
-    _names.add(name)
+def refuse_from_now_on() -> None:
+    nn.modules.module.register_module_module_registration_hook(_check)
+    switch = PreTrainedModel.set_attn_implementation
+
+    @functools.wraps(switch)
+    def switch_or_refuse(self: PreTrainedModel, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+        """transformers only logs that it leaves a model as it was."""
+        models = [model for model in self.modules() if isinstance(model, PreTrainedModel)]
+        before = [model.config._attn_implementation for model in models]
+        switch(self, attn_implementation, *args, **kwargs)
+        asked = _asked_of_each(self.config, attn_implementation)
+        for model in models:
+            name = asked.get(id(model.config), "")
+            if REGISTERED.get(name) and model.config._attn_implementation != name:
+                for each, earlier in zip(models, before, strict=True):
+                    each.config._attn_implementation = {"": earlier}
+                raise ValueError(
+                    f"transformers cannot switch {type(model).__name__} to {name!r}, so it would stay dense and ignore "
+                    f"the pattern; pass the name to from_pretrained instead, or {_NAME_A_PART}"
+                )
+
+    PreTrainedModel.set_attn_implementation = switch_or_refuse  # type: ignore[method-assign]
+
+
+def _asked_of_each(config: Any, choice: Any) -> dict[int, Any]:
+    """By the id of the config."""
+    asked = {id(config): choice.get("") if isinstance(choice, dict) else choice}
+    for key in config.sub_configs:
+        if (part := getattr(config, key, None)) is not None:
+            asked |= _asked_of_each(part, choice.get(key) if isinstance(choice, dict) else choice)
+    return asked
+
+
+def check_layers(model: PreTrainedModel) -> None:
+    """As it is called. Only its layers show a part that shares its source file with others that use the interface."""
+    for layer, config in parts.of(model).own_attention:
+        if REGISTERED.get(getattr(config, "_attn_implementation", "")):
+            raise ValueError(
+                f"the {layer} of {type(model).__name__} computes attention itself, outside the attention interface, "
+                f"so it would stay dense and ignore the pattern; {_NAME_A_PART}"
+            )
 
 
 def _check(model: nn.Module, *_: Any) -> None:
@@ -38,22 +74,23 @@ def _check(model: nn.Module, *_: Any) -> None:
         return
     name: Any = getattr(getattr(model, "config", None), "_attn_implementation", None)
     kind: type = type(model)
-    if name not in _names:
+    if name not in REGISTERED:
         return
     for table in _tables_of_layers(kind):
         table.setdefault(name, functools.partial(_eager_layer, table))
     is_vouched_for = model.is_backend_compatible() and not _wraps_other_models(kind)  # a shell vouches for a part
     if not is_vouched_for and _has_own_attention(kind):
-        _refuse_or_warn(model, may_be_a_shell=_wraps_other_models(kind))
+        _refuse(model, may_be_a_shell=_wraps_other_models(kind))
 
 
 def _eager_layer(table: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in a model's own table of attention layers, where the name would be a KeyError."""
-    _refuse_or_warn(_being_built()[0], may_be_a_shell=False)
+    _refuse(_being_built()[0], may_be_a_shell=False)
     return table["eager"](*args, **kwargs)
 
 
-def _refuse_or_warn(model: PreTrainedModel, may_be_a_shell: bool) -> None:
+def _refuse(model: PreTrainedModel, may_be_a_shell: bool) -> None:
+    """Another part than the language model is right as it is, unless it is given a pattern."""
     cause = (
         f"{type(model).__name__} computes attention itself in this version of transformers, outside the "
         f"attention interface, so under attn_implementation={model.config._attn_implementation!r}"
@@ -65,7 +102,8 @@ def _refuse_or_warn(model: PreTrainedModel, may_be_a_shell: bool) -> None:
             f'{cause} it would stay dense and ignore any pattern; load it with attn_implementation="eager", '
             "or with a newer transformers if that has moved it to the interface."
         )
-    warnings.warn(f"{cause} those layers stay dense and ignore any pattern.", stacklevel=1)
+    if REGISTERED[model.config._attn_implementation] and not may_be_a_shell:
+        raise ValueError(f"{cause} it would stay dense and ignore the pattern; {_NAME_A_PART}")
 
 
 def _being_built() -> list[PreTrainedModel]:
@@ -89,7 +127,7 @@ def _has_own_attention(kind: type) -> bool:
     if not any(_LAYER.search(layer.__name__) for file in files for layer in _module_classes(file)):
         return False
     try:
-        return not any(_INTERFACE.search(inspect.getsource(file)) for file in files)
+        return not any(parts.INTERFACE.search(inspect.getsource(file)) for file in files)
     except (OSError, TypeError):  # defined at a prompt, where there is no source to go by
         return False
 

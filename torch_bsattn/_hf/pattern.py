@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._mask.operands import Operand, extents_of, of_any_length
 
+_LAYER_COUNTS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
+
+
+def at_positions(mask: Mask, q: Tensor, kv: Tensor) -> Mask:
+    """The positions are int32 [B or 1, Lq] and [B or 1, Lkv]. They become operands 0 and 1, before the mask's own."""
+    of_keys = syntax.at(syntax.KV, 1, syntax.numbered_from(2, mask._source), is_relative=False)
+    positions = (
+        Operand(q, "position_ids", ("batch", "q"), "positions"),
+        Operand(kv, "position_ids", ("batch", "kv"), "positions"),
+    )
+    operands = tuple([of_any_length(operand) for operand in mask._operands])
+    return Mask(mask._label, syntax.at(syntax.Q, 0, of_keys, is_relative=False), positions + operands)
+
 
 class Pattern:
+    """A user's mask, and what is known of it before any call."""
+
     def __init__(self, mask: Mask) -> None:
         if syntax.is_shifted(mask._source):
             raise ValueError("the mask is shifted, but the model says where its queries lie; leave out .shift().")
-        self._label = mask._label
-        # The positions are operands 0 and 1, before the mask's own.
-        of_keys = syntax.at(syntax.KV, 1, syntax.numbered_from(2, mask._source), is_relative=False)
-        self._source = syntax.at(syntax.Q, 0, of_keys, is_relative=False)
-        self._operands = tuple(map(of_any_length, mask._operands))
+        self.mask = mask
+        self.depends_on_length = syntax.depends_on_length(mask._source)
         self._extents = [(extent, operand.name) for operand in mask._operands for extent in extents_of(operand)]
         self._needs_whole_rows = syntax.counts_key_blocks(mask._source)
-
-    def at(self, q: Tensor, kv: Tensor) -> Mask:
-        """The positions are int32 [B or 1, Lq] and [B or 1, Lkv]."""
-        positions = (
-            Operand(q, "position_ids", ("batch", "q"), "positions"),
-            Operand(kv, "position_ids", ("batch", "kv"), "positions"),
-        )
-        return Mask(self._label, self._source, positions + self._operands)
 
     def check_packed(self, positions: Tensor) -> None:
         """For rows that lie end to end. Their longest is read back only for a mask that it may outgrow."""
@@ -51,3 +57,36 @@ class Pattern:
                 "bigbird, from_block_indices and a BlockMask count their blocks from the keys at hand, and this "
                 "layer's sliding cache has dropped the first of them; register a layout with masks.from_blocks."
             )
+
+
+class Patterns:
+    """Those of one name, by the layer's number. None stands for every layer."""
+
+    def __init__(self, masks: dict[int | None, Mask]) -> None:
+        self.masks = masks
+        shared = {id(mask): Pattern(mask) for mask in masks.values()}
+        self._patterns = {layer: shared[id(mask)] for layer, mask in masks.items()}
+        self._last = max(layer or 0 for layer in masks) if masks else 0
+
+    def __bool__(self) -> bool:
+        return len(self.masks) > 0
+
+    def of(self, layer: Any) -> Pattern | None:
+        if not self.masks or None in self.masks:
+            return self._patterns.get(None)
+        number, config = getattr(layer, "layer_idx", None), getattr(layer, "config", None)
+        if number is None:
+            raise ValueError(
+                f"patterns are registered by layer, but {type(layer).__name__} has no layer_idx; register one mask "
+                'for all layers, or name only the language model, as in attn_implementation={"text_config": name}.'
+            )
+        count = max([getattr(config, name, None) or 0 for name in _LAYER_COUNTS])
+        if 0 < count <= self._last:
+            raise ValueError(
+                f"a pattern is registered for layer {self._last}, but the model of {type(layer).__name__} has "
+                f"{count} layers; number them from 0 to {count - 1}."
+            )
+        return self._patterns.get(number)
+
+
+REGISTERED: dict[str, Patterns] = {}  # by the name for `attn_implementation`

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torch_bsattn._hf.refusals import is_readable
 from torch_bsattn._mask.operands import without_repeats
 
 _MASKED = -1e4  # the mildest value that any model adds to a score in order to mask it
@@ -45,8 +46,7 @@ def checked(given: object, lengths: tuple[int, int]) -> Tensor:
 
 def _is_taken_for_a_bias(mask: Tensor) -> bool:
     """Without a look at its values. One for each head nearly always is, and a look would cut the model's graph."""
-    is_readable = mask.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
-    return mask.requires_grad or (mask.is_floating_point() and mask.shape[1] > 1 and not is_readable)
+    return mask.requires_grad or (mask.is_floating_point() and mask.shape[1] > 1 and not is_readable(mask))
 
 
 def compact(bias: Tensor) -> Tensor:
@@ -67,3 +67,8 @@ def as_padding(allowed: Tensor, lengths: tuple[int, int], cache_position: Tensor
     if (allowed == (valid & (kv <= q))).all():
         return valid[:, 0, 0], True
     return (valid[:, 0, 0], False) if (allowed == valid).all() else None
+
+
+def seen_keys(allowed: Tensor, kv_len: int) -> Tensor:
+    """bool [B, Lkv]. Where every token is a query too, the others are padding."""
+    return (allowed if allowed.dtype == torch.bool else allowed != -torch.inf).any(2).any(1).expand(-1, kv_len)

@@ -5,7 +5,7 @@ Nothing here reads a value from an accelerator, and no shape depends on one.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,10 @@ class Tokens(NamedTuple):
     def relative(self, mask: Mask) -> Mask:
         """A mask that depends only on `q - kv`, as this call sees it."""
         return mask if self.whole_rows else mask.shift(self.q[:, 0] - self.kv[:, 0])
+
+    def last(self, count: int) -> Tokens:
+        """With only so many of the queries."""
+        return Tokens(self.q[:, -count:], self.kv, False, self.row_length, self.valid)
 
     def read(self, table: Tensor, at: Tensor) -> Tensor:
         """`table[b, at]`, with the indices clamped."""
@@ -112,6 +116,12 @@ def holds_positions(position_ids: object, batch: int, q_len: int) -> bool:
     if not isinstance(position_ids, Tensor) or position_ids.dim() != 2 or position_ids.is_floating_point():
         return False
     return position_ids.shape[1] == q_len and position_ids.shape[0] in (1, batch)
+
+
+def positions_among(sources: list[dict[str, Any]], batch: int, q_len: int) -> Tensor | None:
+    """The first `position_ids` of these arguments that holds a position for each query."""
+    found = [x["position_ids"] for x in sources if holds_positions(x.get("position_ids"), batch, q_len)]
+    return found[0] if found else None
 
 
 def _previous_valid(tokens: Tokens, position: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
