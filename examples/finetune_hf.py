@@ -2,6 +2,8 @@
 
 Prints the held-out perplexity on transformers' eager attention, on ours with the model's own mask, which
 must be the same, and on the sparse pattern before and after tuning.
+
+`--save FOLDER` keeps the tuned model with its pattern, and `--model FOLDER --evaluate` gives its perplexity again.
 """
 
 from __future__ import annotations
@@ -111,15 +113,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--text", type=Path, nargs="+", help="files or folders (default: Python's help topics)")
-    parser.add_argument("--encoding", type=corpus.encoding_flag, help="of the files (default: guessed for each)")
+    parser.add_argument("--encoding", type=corpus.encoding_flag, help="of the files (default: UTF-8, UTF-16 or UTF-32)")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "xla"))
+    parser.add_argument("--backend", default="auto", choices=("auto", "pallas_tpu", "pallas_gpu", "xla"))
     parser.add_argument("--length", type=positive, default=512, help="tokens in a row")
     parser.add_argument("--window", type=positive, default=64, help="keys, with the query's own")
     parser.add_argument("--global-tokens", type=positive, default=4, help="at the start of each document")
     parser.add_argument("--steps", type=positive, default=24, help="of one row each")
     parser.add_argument("--eval-rows", type=positive, default=8)
     parser.add_argument("--lr", type=float, default=5e-5)
+    ending = parser.add_mutually_exclusive_group()
+    ending.add_argument("--save", type=Path, help="a folder for the tuned model")
+    ending.add_argument("--evaluate", action="store_true", help="only print the model's perplexity, as it was saved")
     args = parser.parse_args()
+    if args.save and args.save.is_file():
+        parser.error(f"{args.save} is a file; pass a folder to --save.")
     if not 0 < args.lr < math.inf:
         parser.error(f"--lr is {args.lr}; pass a positive number.")
     if args.length < 2:
@@ -130,13 +138,14 @@ def main() -> None:
         parser.error("--device xla needs torch_xla; install the xla extra.")
 
     pattern = masks.sliding_window(left=args.window - 1) | masks.global_tokens(args.global_tokens)
-    bsa.hf.register()
-    bsa.hf.register(pattern, name="bsattn_sparse")
+    bsa.hf.register(backend=args.backend)
+    bsa.hf.register(pattern, name="bsattn_sparse", backend=args.backend)
     try:
         documents = corpus.read_documents(args.text, args.encoding) if args.text else []
         texts = [document.decode() for document in documents] or language_reference()
         tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="bsattn").float()
+        model = AutoModelForCausalLM.from_pretrained(args.model).float()
+        as_saved = model.config._attn_implementation
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if args.length > (longest := getattr(model.config, "max_position_embeddings", args.length)):
@@ -155,17 +164,26 @@ def main() -> None:
 
     def report(label: str, implementation: str) -> float:
         value = perplexity(model, implementation, held_out)
-        print(f"{label:<44}{value:10.3f}", flush=True)
+        print(f"{label:<44}{value:10.4f}", flush=True)
         return value
 
     count = sum(int((row.position_ids == 0).sum()) for row in held_out)
     print(f"{args.model}: perplexity on {len(held_out)} rows of {args.length} tokens, {count} documents")
+    if args.evaluate:
+        has_pattern = as_saved.startswith("torch_bsattn")
+        report("the saved pattern" if has_pattern else "the model's own mask", as_saved if has_pattern else "bsattn")
+        return
     eager, ours = report("eager", "eager"), report("bsattn, the model's own mask", "bsattn")
     if not math.isclose(eager, ours, rel_tol=1e-4):
         sys.exit("those two should be equal")
     report(f"window of {args.window} and {args.global_tokens} global tokens", "bsattn_sparse")
     tune(model, "bsattn_sparse", training, args.steps, args.lr)
     report(f"the same after {args.steps} steps", "bsattn_sparse")
+    if args.save:
+        model.cpu().tie_weights()
+        model.save_pretrained(args.save)
+        tokenizer.save_pretrained(args.save)
+        model.to(args.device)
     report("the tuned weights with the model's own mask", "bsattn")
 
 
