@@ -27,7 +27,10 @@ def most_cells(chip: Chip, load: Workload) -> int:
 
 
 def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[int, int]:
-    """(rows in a band, tiles in a chunk), as large as will fit. Every block is buffered twice."""
+    """(rows in a band, tiles in a chunk), as large as will fit. Every block is buffered twice.
+
+    The chunk is 0 if a row of this shape leaves no room for a tile. A row of one cell is the last resort, and gets one.
+    """
     scope, chip = problem.scope, problem.target.chip
     row_groups, tiles = ceil_div(scope.q_len, row.q_multiple), ceil_div(scope.kv_len, CELL)
     widths = load.width + load.v_width
@@ -51,6 +54,8 @@ def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[
         band_strips = band_rows * row.strips
         pair_bytes = band_strips * (of_cell + (2 * _REGISTER if needs.bits else 0))
         in_vmem = (room - row.stack * band_strips * strip_bytes) // (tile_bytes + pair_bytes)
+        if in_vmem < 1 and row.cells > 1:
+            return band_rows, 0
         in_smem = chip.smem_bytes // 2 // (2 * 4 * (band_rows + band_strips * needs.words))
         return band_rows, _even_share(tiles, min(in_vmem, in_smem, _MOST_CHUNK_TILES))
 

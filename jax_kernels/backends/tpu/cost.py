@@ -53,7 +53,7 @@ def choose(problem: Problem, load: Workload) -> Tiling:
 
 
 def candidates(problem: Problem, load: Workload) -> Iterator[tuple[float, Tiling]]:
-    """For each shape of a row, its best tiling and that one's price in cycles."""
+    """For each shape of a row that fits, its best tiling and that one's price in cycles."""
     mask, scope = problem.terms.mask, problem.scope
     stand_in = typical.typical(mask, scope)
     most = min(_MOST_ROW_CELLS, budget.most_cells(problem.target.chip, load))
@@ -64,14 +64,16 @@ def candidates(problem: Problem, load: Workload) -> Iterator[tuple[float, Tiling
         if rows:
             sample = typical.sample(*stand_in, strips * CELL, CELL)
             needs = pair_tables.needs(mask, scope, strips * CELL)
-            yield from (_best_for(row, problem, load, sample, needs) for row in rows)
+            yield from filter(None, (_best_for(row, problem, load, sample, needs) for row in rows))
 
 
 def _best_for(
     row: RowShape, problem: Problem, load: Workload, sample: tuple[np.ndarray, ...], needs: pair_tables.Needs
-) -> tuple[float, Tiling]:
+) -> tuple[float, Tiling] | None:
     terms, scope, chip = problem.terms, problem.scope, problem.target.chip
     band_rows, chunk_tiles = budget.fit(problem, load, needs, row)
+    if not chunk_tiles:
+        return None
     by_chunk = (pad_to_multiple(kind, chunk_tiles).reshape(len(kind), -1, chunk_tiles) for kind in sample)
     full, count = abreast(*(kind.sum(-1).T for kind in by_chunk), row.abreast)  # type: ignore[call-arg]
     repeats = ceil_div(scope.q_len, row.q_tile) / len(sample[0]) * scope.batch * scope.heads / row.stack
