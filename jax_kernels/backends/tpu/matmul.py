@@ -47,7 +47,7 @@ def _vmem_limit(chip: Chip) -> int:
     return min(chip.vmem_bytes, MAX_VMEM)
 
 
-def _slab_width(length: int, tile_shape: tuple[int, ...], itemsize: int, chip: Chip, parts: int = 1) -> int:
+def _slab_width(length: int, tile_shape: tuple[int, ...], itemsize: int, chip: Chip, parts: int) -> int:
     """How much of the dense axis one step takes: equal slabs, as wide as VMEM and a step's size allow."""
     first, second = tile_shape
     passes = 1 if itemsize == 2 else 6  # full float32 precision, in bf16 matmuls
@@ -58,6 +58,31 @@ def _slab_width(length: int, tile_shape: tuple[int, ...], itemsize: int, chip: C
     widest = max(min(by_work, by_memory) // LANES, 1) * LANES
     slabs = _round_up(pl.cdiv(length, widest), parts)
     return min(_round_up(pl.cdiv(length, slabs), LANES), length)
+
+
+def _block_sides(
+    length: int, tile_shape: tuple[int, int], itemsize: int, chip: Chip, is_summed: bool
+) -> tuple[int, int]:
+    """(a tile's side on the lanes, the slab's width) as the kernel sees them. `is_summed` is said of the dense axis.
+
+    A TPU is known to compile a product with both of them ragged, unless it has a ragged result from bf16 tiles; and in
+    bf16 one with a ragged tile alone. Any other block overhangs its array up to whole lanes, as the matrix unit would.
+    """
+    (height, side), parts = tile_shape, 1 if is_summed else chip.cores
+    slab = _slab_width(length, tile_shape, itemsize, chip, parts)
+    if side % LANES and slab % LANES and slab > 1 and (is_summed or itemsize == 4):
+        return side, slab
+    side = _round_up(side, LANES) if itemsize == 4 else side
+    return side, _round_up(_slab_width(length, (height, side), itemsize, chip, parts), LANES)
+
+
+def _load(ref: Any, axis: int, length: int, step: Any = 0) -> jax.Array:
+    """Block number `step` of an axis of this length, with zeros in place of the garbage past its end."""
+    size = ref.shape[axis]
+    if length % size == 0:
+        return ref[...]
+    inside = step * size + lax.broadcasted_iota(jnp.int32, ref.shape, axis) < length
+    return jnp.where(inside, ref[...].astype(jnp.float32), 0).astype(ref.dtype)
 
 
 def _steps_per_launch(chip: Chip, tables: int) -> int:
@@ -106,7 +131,7 @@ def _plan(rows: jax.Array, cols: jax.Array, num_rows: int, target: Target) -> _V
     return _Visits(header, rows, _chunks(cols, size, 0), _chunks(tiles, size, NO_TILE))
 
 
-def _multiply_kernel(header: Any, rows: Any, _: Any, tiles: Any, tile: Any, dense: Any, *refs: Any) -> None:
+def _multiply_kernel(header: Any, rows: Any, _: Any, tiles: Any, tile: Any, dense: Any, *refs: Any, depth: int) -> None:
     *carried, out, total = refs
     step = pl.program_id(1)
     if carried:
@@ -123,7 +148,7 @@ def _multiply_kernel(header: Any, rows: Any, _: Any, tiles: Any, tile: Any, dens
         total[...] = so_far = jnp.where(continues_row, total[...], 0) + product
         out[...] = so_far.astype(out.dtype)
 
-    pl.when(tiles[step] != NO_TILE)(lambda: accumulate(_dot(tile[...], dense[...], right_axis=0)))
+    pl.when(tiles[step] != NO_TILE)(lambda: accumulate(_dot(_load(tile, 1, depth), _load(dense, 0, depth), 0)))
     pl.when(tiles[step] == NO_TILE)(lambda: accumulate(0))
 
 
@@ -133,15 +158,15 @@ def multiply(
     dtype, chip = dense.dtype, target.chip
     tiles, dense = _widen(tiles), _widen(dense)
     (_, height, depth), width = tiles.shape, dense.shape[2]
-    slab = _slab_width(width, (height, depth), dense.dtype.itemsize, chip, parts=chip.cores)
+    side, slab = _block_sides(width, (height, depth), dense.dtype.itemsize, chip, is_summed=False)
     plan = _plan(rows, cols, num_rows, target)
     # JAX's checking interpreter cannot write an edge block of an aliased output.
     out_width = width if len(plan.rows) == 1 else _round_up(width, slab)
     out_shape = jax.ShapeDtypeStruct((num_rows, height, out_width), dense.dtype)
     total_shape = jax.ShapeDtypeStruct((height, out_width), jnp.float32)
 
-    tile_spec = pl.BlockSpec((None, height, depth), lambda j, s, *t: (jnp.maximum(_Visits(*t).tiles[s], 0), 0, 0))
-    dense_spec = pl.BlockSpec((None, depth, slab), lambda j, s, *t: (_Visits(*t).cols[s], 0, j))
+    tile_spec = pl.BlockSpec((None, height, side), lambda j, s, *t: (jnp.maximum(_Visits(*t).tiles[s], 0), 0, 0))
+    dense_spec = pl.BlockSpec((None, side, slab), lambda j, s, *t: (_Visits(*t).cols[s], 0, j))
     out_spec = pl.BlockSpec((None, height, slab), lambda j, s, *t: (_Visits(*t).rows[s], 0, j))
     total_spec = pl.BlockSpec((height, slab), lambda j, s, *t: (0, j))
     # Each tile is fetched for each slab, and a block of `dense` for each tile.
@@ -162,7 +187,7 @@ def multiply(
             scratch_shapes=[] if carried else [pltpu.VMEM((height, slab), jnp.float32)],
         )
         return pl.pallas_call(
-            _multiply_kernel,
+            functools.partial(_multiply_kernel, depth=depth),
             out_shape=[out_shape, total_shape] if carried else [out_shape],
             grid_spec=grid_spec,
             input_output_aliases={len(steps) + 2: 0} if carried else {},
@@ -184,15 +209,7 @@ def _sample_kernel(
     rows: Any, _: Any, left: Any, right: Any, out: Any, total: Any, *, num_rows: int, depth: int
 ) -> None:
     step, slab = pl.program_id(1), left.shape[1]
-
-    def load(ref: Any) -> jax.Array:
-        if depth % slab == 0:
-            return ref[...]
-        # The last slab's padding is garbage, on both sides.
-        inside = step * slab + lax.broadcasted_iota(jnp.int32, ref.shape, 1) < depth
-        return jnp.where(inside, ref[...].astype(jnp.float32), 0).astype(ref.dtype)
-
-    product = _dot(load(left), load(right), right_axis=1)
+    product = _dot(_load(left, 1, depth, step), _load(right, 1, depth, step), right_axis=1)
     if slab < depth:
         total[...] = product = jnp.where(step > 0, total[...], 0) + product
     out[...] = jnp.where(rows[pl.program_id(0)] < num_rows, product, 0).astype(out.dtype)
@@ -202,7 +219,7 @@ def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, 
     dtype, chip = left.dtype, target.chip
     left, right = _widen(left), _widen(right)
     (num_rows, height, depth), width = left.shape, right.shape[1]
-    slab = _slab_width(depth, (height, width), left.dtype.itemsize, chip)
+    side, slab = _block_sides(depth, (height, width), left.dtype.itemsize, chip, is_summed=True)
     launches = pl.cdiv(len(rows), _steps_per_launch(chip, tables=2))
     size = pl.cdiv(len(rows), launches)
     moved = len(rows) * ((height + width) * depth + height * width) * left.dtype.itemsize
@@ -215,10 +232,10 @@ def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, 
             grid=(size, pl.cdiv(depth, slab)),
             in_specs=[
                 pl.BlockSpec((None, height, slab), lambda n, k, r, c: (jnp.minimum(r[n], num_rows - 1), 0, k)),
-                pl.BlockSpec((None, width, slab), lambda n, k, r, c: (c[n], 0, k)),
+                pl.BlockSpec((None, side, slab), lambda n, k, r, c: (c[n], 0, k)),
             ],
-            out_specs=pl.BlockSpec((None, height, width), lambda n, k, r, c: (n, 0, 0)),
-            scratch_shapes=[pltpu.VMEM((height, width), jnp.float32)],
+            out_specs=pl.BlockSpec((None, height, side), lambda n, k, r, c: (n, 0, 0)),
+            scratch_shapes=[pltpu.VMEM((height, side), jnp.float32)],
         ),
         compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=_vmem_limit(chip)),
         interpret=target.interpret("tpu"),
