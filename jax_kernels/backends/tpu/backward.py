@@ -54,9 +54,9 @@ def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents
         "value_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *value.shape[2:]), jnp.float32),
     }
     for layout in launch.learned:
-        zeros = layout.zeros()
-        inputs[f"{layout.sums}_before"], outputs[layout.sums] = in_hbm(zeros), in_hbm(like(zeros))
-        scratch[f"{layout.sums}_window"] = layout.window(zeros)
+        zeros, block = layout.zeros(), {"q": launch.per_query, "kv": launch.per_head_key}.get(layout.bias.kind, in_hbm)
+        inputs[f"{layout.sums}_before"], outputs[layout.sums] = block(zeros), block(like(zeros))
+        scratch |= {} if layout.is_by_token else layout.scratch(layout.sums)
     widths = 3 * key.shape[-1] + 2 * value.shape[-1]
     return launch.run(
         _kernel, inputs, outputs, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
@@ -70,10 +70,10 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
     pl.when(is_first)(lambda: repeat(launch.tiling.chunk_tiles, partial(_begin_tile, refs)))
     for_each_strip(launch, partial(_begin_strip, refs))
     for layout in launch.learned:
-        layout.fetch(refs, layout.sums, launch.place(refs))
+        layout.resume_sums(refs, launch.place(refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
     for layout in launch.learned:
-        layout.store(refs, launch.place(refs))
+        layout.store_sums(refs, launch.place(refs))
     for_each_strip(launch, partial(_finish_strip, launch, refs))
     pl.when(is_last)(lambda: repeat(launch.tiling.chunk_tiles, partial(_finish_tile, launch, refs)))
 

@@ -77,6 +77,11 @@ class Launch:
             return Block(array, self._spec(shape, lambda at: (lax.rem(at.key_head, self._key_heads), at.chunk, 0, 0)))
         return Block(array, self._spec(shape, lambda at: (at.key_head, at.chunk, 0, 0)))
 
+    def per_head_key(self, array: Any) -> Block:
+        """For what each query head has of each key."""
+        shape = (self.tiling.row.stack, self.tiling.chunk_tiles, *array.shape[2:])
+        return Block(array, self._spec(shape, lambda at: (at.stack, at.chunk, 0, 0)))
+
     def place(self, refs: SimpleNamespace) -> biases.Place:
         """Inside a kernel, outside its loops."""
         key_head, stack = pl.program_id(0), pl.program_id(1)
@@ -108,7 +113,7 @@ class Launch:
         """
         inputs = {**self._mask_blocks, **inputs}
         read = [layout for layout in self.biases.values() if layout.bias.kind == "distance"]
-        scratch = {**scratch, **{f"{layout.name}_window": layout.window(layout.table) for layout in read}}
+        scratch = {**scratch, **{key: x for layout in read for key, x in layout.scratch(layout.name).items()}}
         names = [*inputs, *outputs, *scratch]
         updated = [f"{output}_before" for output in outputs]
         carried = updated if self.is_chunked else []
@@ -119,7 +124,7 @@ class Launch:
         def body(chunk: Any, band: Any, sheet: Any, *refs: Any) -> None:
             named = SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **dict(zip(names, refs, strict=True)))
             for layout in read:
-                layout.fetch(named, layout.name, self.place(named))
+                layout.fetch(named, self.place(named))
             kernel(self, named)
 
         def one_chunk(before: list[Array], at: grid.Coordinates) -> tuple[list[Array], None]:
