@@ -1,5 +1,7 @@
 """`python -m torch_bsattn`."""
 
+import dataclasses
+import functools
 import getpass
 import importlib.metadata
 import json
@@ -13,7 +15,7 @@ import torch
 
 from tests.support.isolated import ROOT, run_on_tpu_host
 from torch_bsattn import __main__ as command
-from torch_bsattn._selfcheck import machine, supervisor, trials, worker
+from torch_bsattn._selfcheck import families, machine, supervisor, trials, worker
 from torch_bsattn._selfcheck.report import Findings, anonymous
 
 CPU = machine.Machine("PyTorch", "cpu", None)
@@ -26,19 +28,90 @@ def supervised(code, **options):
     return supervisor.run(lambda line: None, [sys.executable, "-c", start + code], **options)
 
 
-@pytest.mark.xla  # it takes a minute, so only on the stack that also has a runtime to pass over
-@pytest.mark.skipif(HAS_ACCELERATOR, reason="it would take the accelerator")
-def test_on_a_cpu_all_holds_and_it_says_that_it_found_no_accelerator(monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS", raising=False)  # unoptimised code is slow at its sizes
-    run = subprocess.run([sys.executable, "-m", "torch_bsattn", "--json"], cwd=ROOT, capture_output=True, text=True)
-    found = json.loads(run.stdout)
-    assert (run.returncode, found.pop("ok"), found["failures"]) == (0, True, [])
+SHORT = """
+from torch_bsattn._selfcheck import trials, worker
+trials._COMPARED_LENGTH, trials._CPU_LENGTH, trials._MOST_STEPS = 128, 128, 1
+trials.COMPARED, trials.TIMED = [trials.COMPARED[n] for n in (1, 3, 5)], ["documents"]
+worker.main()
+"""
+
+
+def assert_all_holds_on_a_cpu(status, printed, progress, timed):
+    found = json.loads(printed)
+    assert (status, found.pop("ok"), found["failures"]) == (0, True, [])
     assert found["versions"]["torch"] == importlib.metadata.version("torch")
     assert {row["dtype"] for row in found["accuracy"]} == {"bfloat16", "float16", "float32"}
     assert all(0 < row["error"] <= row["limit"] for row in found["accuracy"])
-    assert [row["mask"] for row in found["times"] if row["ours_ms"] and row["sdpa_ms"]] == list(trials.TIMED)
-    assert len(re.findall(r"^\[ *\d+ s\] ", run.stderr, re.MULTILINE)) == 1 + len(trials.COMPARED) + len(trials.TIMED)
-    assert re.search(r"found no accelerator.*causal +float32.*SDPA.*All checks held", str(Findings(**found)), re.DOTALL)
+    assert [row["mask"] for row in found["times"] if row["ours_ms"] and row["sdpa_ms"]] == list(timed)
+    assert len(re.findall(r"^\[ *\d+ s\] ", progress, re.MULTILINE)) == 1 + len(found["accuracy"]) + len(timed)
+    assert re.search(
+        r"found no accelerator.*documents +float32.*SDPA.*All checks held", str(Findings(**found)), re.DOTALL
+    )
+
+
+@pytest.mark.xla  # the stack that also has a runtime to pass over
+@pytest.mark.skipif(HAS_ACCELERATOR, reason="it would take the accelerator")
+def test_on_a_cpu_all_holds_and_it_says_that_it_found_no_accelerator(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(supervisor, "run", functools.partial(supervisor.run, command=[sys.executable, "-c", SHORT]))
+    assert_all_holds_on_a_cpu(command.main(["--json"]), *capsys.readouterr(), ["documents"])
+
+
+@pytest.mark.release
+@pytest.mark.skipif(HAS_ACCELERATOR, reason="it would take the accelerator")
+def test_the_command_at_its_full_sizes(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # unoptimised code is slow at its sizes
+    run = subprocess.run([sys.executable, "-m", "torch_bsattn", "--json"], cwd=ROOT, capture_output=True, text=True)
+    assert_all_holds_on_a_cpu(run.returncode, run.stdout, run.stderr, trials.TIMED)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_each_family_holds_on_a_lazy_device_as_on_the_cpu(name, device):
+    family, found = families.FAMILIES[name], dataclasses.replace(CPU, device=device.type)
+    row = trials.compare(found, family.build(found.device), family.dtype)
+    assert 0 < row["error"] <= row["limit"]
+
+
+ON_A_TPU = """
+import os, sys
+from torch_bsattn._selfcheck import families, machine, trials, worker
+machine.find = lambda: machine.Machine("a runtime", "cpu", "a chip", "v5e")
+trials.COMPARED = trials.TIMED = ()
+
+def refuses(device):
+    raise RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem")
+
+def errs(device):
+    trial = families.FAMILIES["matmuls"].build(device)
+    return trial._replace(ours=lambda *leaves: -trial.ours(*leaves))
+
+builds = {"wide heads": lambda device: os._exit(134), "blocks": refuses, "long keys": errs}
+worker.FAMILIES = {name: families.FAMILIES[name]._replace(build=build) for name, build in builds.items()}
+worker.FAMILIES["matmuls"] = families.FAMILIES["matmuls"]
+worker.main()
+"""
+
+
+@pytest.mark.default_stack
+def test_a_family_that_fails_gets_its_way_round_and_the_others_are_still_tried(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    report = supervisor.run(lambda line: None, [sys.executable, "-c", ON_A_TPU])
+    wanted = {"wide heads": "status 134", "blocks": "space vmem", "long keys": "is off by"}
+    for failure, (name, cause) in zip(report.failures, wanted.items(), strict=True):
+        assert failure["step"] == f"trying the kernels for {name}"
+        assert cause in failure["cause"]
+        assert failure["remedy"].startswith(f'Pass backend="xla" to {families.FAMILIES[name].calls}.')
+    assert [(row["mask"], row["ok"]) for row in report.accuracy] == [("long keys", False), ("matmuls", True)]
+
+
+@pytest.mark.default_stack
+def test_a_tpus_time_stands_beside_the_modelled_one(monkeypatch):
+    monkeypatch.setattr(trials, "_milliseconds", lambda attend, tensors: 7.0)
+    row = trials.time(machine.Machine("a runtime", "cpu", "a chip", "v5e"), "window + global")
+    floor_ms = 1e3 * 4 * 8192 * 512 * 128 * 14 / 197e12  # its pairs at the matrix unit's peak
+    assert floor_ms < row["modelled_ms"] < 4 * floor_ms
+    assert re.search(rf"ours +modelled +SDPA.*\n.* 7\.00 +{row['modelled_ms']:.2f} +7\.00", str(Findings(times=[row])))
 
 
 @pytest.mark.xla
@@ -46,7 +119,8 @@ def test_a_comparison_on_the_xla_device_leaves_its_precision_as_it_was():
     from torch_xla import backends
 
     before = backends.get_mat_mul_precision()
-    assert trials.compare(machine.Machine("torch_xla", "xla", "a chip"), "documents", torch.float32)["ok"]
+    trial = families.FAMILIES["documents"].build("xla")
+    assert trials.compare(machine.Machine("torch_xla", "xla", "a chip"), trial, torch.float32)["ok"]
     assert backends.get_mat_mul_precision() == before
 
 
@@ -59,11 +133,12 @@ FAULTS = {
 
 @pytest.mark.parametrize("result", FAULTS)
 def test_a_wrong_result_fails_by_name(result, monkeypatch, capsys):
-    def faulty(*tensors, attn_mask, enable_gqa):
+    def faulty(query, key, value, mask, **options):
         sdpa = torch.nn.functional.scaled_dot_product_attention
-        return FAULTS[result](lambda *x: sdpa(*x, is_causal=True, enable_gqa=True), *tensors)
+        return FAULTS[result](lambda *x: sdpa(*x, is_causal=True, enable_gqa=True), query, key, value)
 
-    monkeypatch.setattr(trials, "block_sparse_attention", faulty)
+    monkeypatch.setattr(families, "block_sparse_attention", faulty)
+    monkeypatch.setattr(trials, "_COMPARED_LENGTH", 128)
     monkeypatch.setattr(trials, "COMPARED", [("causal", torch.float32)])
     monkeypatch.setattr(trials, "TIMED", [])
     worker.check(CPU)

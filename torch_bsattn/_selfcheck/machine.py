@@ -24,6 +24,7 @@ class Machine:
     runtime: str
     device: str
     chip: str | None  # None without an accelerator
+    tpu: str | None = None  # its kind, such as "v5e", or "unknown"; None on any other machine
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
@@ -66,7 +67,7 @@ def _on_tpu(chip: str | None, chips: str) -> Machine:
                 "Unset TORCH_DEVICE_BACKEND_AUTOLOAD, and let this process see /dev/vfio; start a container with "
                 "--privileged.",
             )
-        return _opened(Machine("TorchTPU", "tpu", chips))
+        return _opened(Machine("TorchTPU", "tpu", chips, chip or "unknown"))
     if not (find_spec("torch_xla") and find_spec("libtpu")) or (chip and chip not in _TORCH_XLA_CHIPS):
         either = ", or its xla extra for torch_xla" if chip in _TORCH_XLA_CHIPS else ""
         raise Unfit(
@@ -78,7 +79,7 @@ def _on_tpu(chip: str | None, chips: str) -> Machine:
     if (kind := torch_xla.runtime.device_type()) != "TPU":
         raise Unfit(f"this host has {chips}, and PJRT_DEVICE={kind} keeps torch_xla off it.", "Set PJRT_DEVICE=TPU.")
     os.environ.pop("XLA_USE_SPMD", None)  # one chip is checked
-    return _opened(Machine("torch_xla", "xla", chips))
+    return _opened(Machine("torch_xla", "xla", chips, chip or "unknown"))
 
 
 def _on_gpu() -> Machine:

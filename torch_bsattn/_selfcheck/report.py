@@ -80,24 +80,26 @@ class Findings:
             return ""
         lines = [
             "Largest error against float64, for the result that is nearest to its limit:",
-            f"{'mask':<18}{'dtype':<10}{'result':<9}{'ours':>9}{'dense':>9}{'limit':>9}",
+            f"{'mask or family':<25}{'dtype':<10}{'result':<10}{'ours':>9}{'dense':>9}{'limit':>9}",
         ]
         for row in self.accuracy:
             numbers = "".join(f"{float(row[name]):9.1e}" for name in ("error", "dense_error", "limit"))
-            lines.append(f"{row['mask']:<18}{row['dtype']:<10}{row['result']:<9}{numbers}  {'ok' * row['ok']}")
+            lines.append(f"{row['mask']:<25}{row['dtype']:<10}{row['result']:<10}{numbers}  {'ok' * row['ok']}")
         return "\n".join(lines)
 
     def _time_table(self) -> str:
         if not self.times:
             return ""
+        is_modelled = self.times[0]["modelled_ms"] is not None
         lines = [
             "Forward + backward of {shape} in {dtype}, with the host's time, in milliseconds:".format(**self.times[0]),
-            f"{'mask':<18}{'ours':>9}{'SDPA':>9}{'speed-up':>10}",
+            f"{'mask':<18}{'ours':>9}{' modelled' * is_modelled}{'SDPA':>9}{'speed-up':>10}",
         ]
         for row in self.times:
             ours, theirs = row["ours_ms"], row["sdpa_ms"]
-            beside = "  SDPA ran out of memory" if theirs is None else f"{theirs:9.1f}{theirs / ours:10.1f}"
-            lines.append(f"{row['mask']:<18}{ours:9.1f}{beside}")
+            beside = "  SDPA ran out of memory" if theirs is None else f"{theirs:9.2f}{theirs / ours:10.1f}"
+            modelled = f"{row['modelled_ms']:9.2f}" if is_modelled else ""
+            lines.append(f"{row['mask']:<18}{ours:9.2f}{modelled}{beside}")
         return "\n".join(lines)
 
 

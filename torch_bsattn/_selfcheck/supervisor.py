@@ -25,7 +25,22 @@ _HANG = (
 
 def run(show: Callable[[str], None], command: Sequence[str] = _WORKER, step_seconds: float = _STEP_SECONDS) -> Findings:
     """`show` is given a line of progress as each step begins."""
-    report, step, started = Findings(), "starting", time.monotonic()
+    report, started = Findings(), time.monotonic()
+
+    def show_step(step: str) -> None:
+        show(f"[{time.monotonic() - started:3.0f} s] {step}")
+
+    fatal_step = _supervise(report, show_step, command, step_seconds)
+    while fatal_step:
+        fatal_step = _supervise(report, show_step, [*command, fatal_step], step_seconds)
+    return report
+
+
+def _supervise(
+    report: Findings, show: Callable[[str], None], command: Sequence[str], step_seconds: float
+) -> str | None:
+    """Runs one worker. Gives the step in which it died or hung, if that tried a family and the others can go on."""
+    step, way_round = "starting", None
     printed: collections.deque[str] = collections.deque(maxlen=200)  # by the runtime
     events: queue.Queue[tuple[str, Any]] = queue.Queue()
 
@@ -46,7 +61,9 @@ def run(show: Callable[[str], None], command: Sequence[str] = _WORKER, step_seco
         while True:
             match events.get(timeout=step_seconds):
                 case "step", step:
-                    show(f"[{time.monotonic() - started:3.0f} s] {step}")
+                    show(step)
+                case "way round", way_round:
+                    pass
                 case "machine", found:
                     report.machine = found
                 case "accuracy" | "times" as kind, row:
@@ -57,17 +74,22 @@ def run(show: Callable[[str], None], command: Sequence[str] = _WORKER, step_seco
                     fail(cause, remedy)
                 case "died", _:
                     last_words = _last_words(list(printed))
-                    fail(f"the process ended with status {process.wait()}: {last_words}", worker.remedy_for(last_words))
+                    cause = f"the process ended with status {process.wait()}: {last_words}"
+                    fail(cause, worker.remedy_for(last_words, way_round))
                     break
                 case "done", _:
+                    way_round = None
                     process.wait(step_seconds)  # so that it lets go of the chip in good order
                     break
     except (queue.Empty, subprocess.TimeoutExpired):
-        fail(f"nothing happened for {step_seconds:.0f} seconds.", _HANG)
+        fail(
+            f"nothing happened for {step_seconds:.0f} seconds.",
+            worker.remedy_for("", way_round) if way_round else _HANG,
+        )
     finally:
         process.kill()
         process.wait()
-    return report
+    return step if way_round else None
 
 
 def _last_words(lines: list[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -13,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jax_kernels.target import CHIPS
 from torch_bsattn import masks
 from torch_bsattn._attention.calls import block_sparse_attention
 from torch_bsattn._mask.mask import Mask
+from torch_bsattn._offline.estimate import estimate
+from torch_bsattn._selfcheck.families import Attend, Trial, attention
 from torch_bsattn._selfcheck.machine import Machine
 from torch_bsattn._transports.labels import stored_dtype
 
@@ -30,10 +33,9 @@ COMPARED = (
 TIMED = ("causal", "window + global", "documents")
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|out of memory"
 
-_RESULTS = ("output", "d_query", "d_key", "d_value")
+_COMPARED_LENGTH, _CPU_LENGTH = 1000, 4096
 _MOST_ERROR = 0.05  # of the largest value, however badly the device does at dense attention
 _MOST_STEPS, _MOST_MILLISECONDS = 20, 1500  # in one timing, after the step that compiles
-Attend = Callable[..., Tensor]
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -57,17 +59,11 @@ def _mask(name: str, length: int, device: str) -> tuple[Mask, Tensor]:
     return masks.from_blocks(layout.to(device), 128), layout[q // 128, kv // 128]
 
 
-def _dense(allowed: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT / math.sqrt(query.shape[3])
-    return scores.masked_fill(~allowed.to(query.device), -torch.inf).softmax(-1) @ value
-
-
 def _step(attend: Attend, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The output and the gradients, from query, key, value and the output's gradient."""
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+    """The output and the gradients, from the leaves and then the output's gradient."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors[:-1]]
     out = attend(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, tensors[3])]
+    return [out.detach(), *torch.autograd.grad(out, leaves, tensors[-1])]
 
 
 def _on_host(results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -75,14 +71,17 @@ def _on_host(results: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch.cat([x.flatten() for x in results]).cpu().double().split([x.numel() for x in results])
 
 
-def compare(machine: Machine, mask_name: str, dtype: torch.dtype) -> dict[str, Any]:
+def of_mask(name: str, device: str) -> Trial:
+    return attention(*_mask(name, _COMPARED_LENGTH, device), shapes=[(2, n, _COMPARED_LENGTH, 64) for n in (4, 2, 2)])
+
+
+def compare(machine: Machine, trial: Trial, dtype: torch.dtype) -> dict[str, Any]:
     """An error may be twice that of dense attention on this device, plus a rounding term. Gives the worst result's."""
-    length, generator = 1000, torch.manual_seed(0)
-    tensors = [torch.randn(2, heads, length, 64, generator=generator).to(dtype) for heads in (4, 2, 2, 4)]
+    d_out = torch.randn(trial.out_shape, generator=torch.Generator().manual_seed(1))
+    tensors = [tensor.to(dtype) for tensor in (*trial.leaves.values(), d_out)]
     on_device = [tensor.to(machine.device) for tensor in tensors]
-    mask, allowed = _mask(mask_name, length, machine.device)
-    dense = functools.partial(_dense, allowed)
-    got = _on_host(_step(functools.partial(block_sparse_attention, attn_mask=mask, enable_gqa=True), on_device))
+    got = _on_host(_step(trial.ours, on_device))
+    dense = trial.dense(got[0])
     with machine.full_precision():
         plain = _on_host(_step(dense, on_device))
     exact = _on_host(_step(dense, [tensor.double() for tensor in tensors]))
@@ -90,18 +89,19 @@ def compare(machine: Machine, mask_name: str, dtype: torch.dtype) -> dict[str, A
     stored = stored_dtype(on_device[0])
     rounding = torch.finfo(stored).eps * (8 if stored == torch.float32 else 1)
     rows: list[dict[str, Any]] = []
-    for result, ours, theirs, truth in zip(_RESULTS, got, plain, exact, strict=True):
+    names = "output", *(f"d_{name}" for name in trial.leaves)
+    for result, ours, theirs, truth in zip(names, got, plain, exact, strict=True):
         error, dense_error = ((x - truth).abs().max().nan_to_num(1e300, 1e300).item() for x in (ours, theirs))
         size = max(1.0, truth.abs().max().item())
         limit = min(2 * dense_error + rounding * size, _MOST_ERROR * size)
         rows.append({"result": result, "error": error, "dense_error": dense_error, "limit": limit})
     worst = max(rows, key=lambda row: row["error"] / row["limit"])
-    return {"mask": mask_name, "dtype": name_of(dtype), **worst, "ok": worst["error"] <= worst["limit"]}
+    return {"dtype": name_of(dtype), **worst, "ok": worst["error"] <= worst["limit"]}
 
 
 def time(machine: Machine, mask_name: str) -> dict[str, Any]:
     on_cpu = machine.chip is None
-    shape, dtype = ((1, 4, 4096, 64), torch.float32) if on_cpu else ((1, 4, 8192, 128), torch.bfloat16)
+    shape, dtype = ((1, 4, _CPU_LENGTH, 64), torch.float32) if on_cpu else ((1, 4, 8192, 128), torch.bfloat16)
     tensors = [torch.randn(shape).to(dtype).to(machine.device) for _ in range(4)]
     mask, allowed = _mask(mask_name, shape[2], machine.device)
     ours = _milliseconds(functools.partial(block_sparse_attention, attn_mask=mask), tensors)
@@ -112,7 +112,17 @@ def time(machine: Machine, mask_name: str) -> dict[str, Any]:
         if not re.search(OUT_OF_MEMORY, str(error)):
             raise
         theirs = None
-    return {"mask": mask_name, "shape": list(shape), "dtype": name_of(dtype), "ours_ms": ours, "sdpa_ms": theirs}
+    times = {"ours_ms": ours, "sdpa_ms": theirs, "modelled_ms": _modelled(machine, mask_name, tensors[0])}
+    return {"mask": mask_name, "shape": list(shape), "dtype": name_of(dtype), **times}
+
+
+def _modelled(machine: Machine, mask_name: str, like: Tensor) -> float | None:
+    """What `estimate` gives for the same step, on a TPU that it knows."""
+    if machine.tpu not in CHIPS:
+        return None
+    attend = functools.partial(block_sparse_attention, attn_mask=_mask(mask_name, like.shape[2], "cpu")[0])
+    leaves = [torch.empty(like.shape, dtype=like.dtype, device="meta", requires_grad=True) for _ in range(3)]
+    return round(1e3 * estimate(attend, *leaves, chip=machine.tpu).seconds, 3)
 
 
 def _milliseconds(attend: Attend, tensors: Sequence[Tensor]) -> float:
