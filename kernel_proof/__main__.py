@@ -13,27 +13,32 @@ import jax
 
 from kernel_proof import layout, ledger, proof
 from kernel_proof.cases import CASES
+from torch_bsattn._selfcheck.families import FAMILIES
 
 _ACTIONS = """
   check       takes the cases through the layout passes, the precedents, the rules and the ledger
   renew       compiles the cases with libtpu, and renews the ledger
   precedents  adds the forms of JAX's and tokamax's kernels to the precedents
+  table       prints the table of docs/kernels.md
 """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("python -m kernel_proof", None, __doc__, _ACTIONS, formatter_class=formatter)
-    parser.add_argument("action", nargs="?", choices=("check", "renew", "precedents"), default="check")
+    parser.add_argument("action", nargs="?", choices=("check", "renew", "precedents", "table"), default="check")
     parser.add_argument("-k", default="", metavar="TEXT", help='only the cases whose "family: name" has this text')
     parser.add_argument("--all", action="store_true", help="add the slowest cases, and all steps for compiled modules")
     parser.add_argument("--layout-python", default=sys.executable, help=f"a Python with jaxlib {layout.VERSION}")
     options = parser.parse_args(argv)
     cases = [case for case in CASES if options.k in f"{case.family}: {case.name}"]
     if not cases:
-        parser.error(f"no case has {options.k!r}; the families are {', '.join({case.family: 0 for case in CASES})}.")
+        parser.error(f"no case has {options.k!r}; the families are {', '.join(FAMILIES)}.")
     show = partial(print, flush=True)
 
+    if options.action == "table":
+        show(ledger.table(list(FAMILIES)))
+        return 0
     if options.action == "precedents":
         proof.add_shipped(show)
         return 0

@@ -75,9 +75,9 @@ def step(
 
     def run() -> None:
         shapes = q_shape, kv_shape, (*kv_shape[:3], v_width or kv_shape[3])
-        leaves = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        query, key, value = leaves = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
         built = mask if mask is None or isinstance(mask, (bsa.Mask, Tensor)) else mask()
-        out = bsa.block_sparse_attention(*leaves, built, enable_gqa=True, **options)
+        out = bsa.block_sparse_attention(query, key, value, built, enable_gqa=True, **options)
         torch.autograd.grad(out, leaves, torch.empty_like(out))
 
     return run
@@ -129,7 +129,7 @@ def _options() -> Iterator[Case]:
     yield Case("score functions", "rounded", step((1, 1, 48, 128), score_mod=functions.rounded), ["v4", "v5e"])
     yield Case("score functions", "special", step((1, 1, 128, 128), score_mod=functions.special), ["v4", "v6e"])
     yield Case("mask functions", "integers", step(shape, None, masks.from_mask_mod(functions.integers)))
-    options = {"dropout_p": 0.1, "softcap": 30.0, "sinks": _learned(2)}
+    options: dict[str, Any] = {"dropout_p": 0.1, "softcap": 30.0, "sinks": _learned(2)}
     yield Case("dropout and sink logits", "padded", step(shape, None, masks.key_padding(_flags(2, 128)), **options))
     yield Case("wide heads", "float32, 576 wide", step((1, 4, 128, 576), (1, 1, 512, 576), None, FP32))
     yield Case(
@@ -162,14 +162,14 @@ def _biases() -> Iterator[Case]:
 
 
 def _matmuls() -> Iterator[Case]:
-    for name, *sizes in (
-        ("a ragged slab", BF16, (4096, 4096), (512, 512), 5000, 20),
-        ("float32", FP32, (4096, 4096), (1024, 1024), 1000, 4),
-        ("float16, small blocks", FP16, (100, 50), (7, 5), 3, 9),
-        ("odd blocks", BF16, (1000, 1000), (48, 200), 300, 9),
-        ("more blocks than SMEM holds", BF16, (65536, 65536), (16, 16), 128, 300_000),
-    ):
-        yield Case("matmuls", name, partial(_products, *sizes))
+    for name, run in {
+        "a ragged slab": partial(_products, BF16, (4096, 4096), (512, 512), 5000, 20),
+        "float32": partial(_products, FP32, (4096, 4096), (1024, 1024), 1000, 4),
+        "float16, small blocks": partial(_products, FP16, (100, 50), (7, 5), 3, 9),
+        "odd blocks": partial(_products, BF16, (1000, 1000), (48, 200), 300, 9),
+        "more blocks than SMEM holds": partial(_products, BF16, (65536, 65536), (16, 16), 128, 300_000),
+    }.items():
+        yield Case("matmuls", name, run)
     for dtype, side, width in itertools.product((BF16, FP32), (48, 128), (1, 300, 256)):
         name = f"{str(dtype).removeprefix('torch.')}, blocks {side} wide, {width} columns"
         yield Case("matmuls", name, partial(_products, dtype, (1024, 1024), (48, side), width, 9), ["v5e"])

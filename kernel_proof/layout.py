@@ -51,10 +51,10 @@ class Passes:
         if not (answer := self._worker.stdout.readline()):
             self._worker.communicate()
             self._worker = self._start()
-            yield Finding("layout", "the layout passes aborted", kernel.launch_line)
+            yield Finding("layout", "the layout passes aborted", kernel.first_line)
         elif error := json.loads(answer):
             cause = re.sub(r'^.*\): |^.*":\d+:\d+: ', "", error.partition("error: ")[2].partition("\n")[0])
-            yield Finding("layout", cause or error, source_line(error) or kernel.launch_line)
+            yield Finding("layout", cause or error, source_line(error) or kernel.first_line)
 
 
 def _pipeline(generation: int, mxu_width: int) -> str:
@@ -85,7 +85,7 @@ def _serve() -> None:
     for line in sys.stdin:
         text, *chip = json.loads(line)
         with mlir.make_ir_context() as context, ir.Location.unknown():
-            tpu.register_dialect(context)
+            tpu.register_dialect(context)  # type: ignore[attr-defined]
             context.allow_unregistered_dialects = True
             try:
                 PassManager.parse(_pipeline(*chip)).run(ir.Module.parse(text).operation)

@@ -13,11 +13,10 @@ from unittest import mock
 import jax
 import jax.export
 from jax.experimental import mosaic
-from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
 from jax_kernels.target import Chip, Target
-from kernel_proof.module import Module, source_line
+from kernel_proof.module import Module
 from torch_bsattn._transports import isolation
 
 _SCOPE_NAME = re.compile(r'(?<=message = )"[^"]*"')
@@ -32,7 +31,6 @@ class Kernel:
     chip: Chip
     mlir: Any  # the module as Pallas made it
     launch: dict[str, Any]  # what Pallas hands to the compiler beside it
-    launch_line: str  # of the `pallas_call`
 
     @property
     def generation(self) -> int:
@@ -43,6 +41,11 @@ class Kernel:
     @functools.cached_property
     def module(self) -> Module:
         return Module(self.mlir.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
+
+    @property
+    def first_line(self) -> str:
+        """Of its source, for a finding about the whole kernel."""
+        return next(filter(None, map(self.module.where, self.module.ops)), "")
 
     @functools.cached_property
     def digest(self) -> str:
@@ -65,10 +68,10 @@ def lower(chip: Chip, function: Callable[..., Any], *shapes: Any) -> tuple[list[
     kernels: list[Kernel] = []
     hand_over = mosaic.lower_module_to_custom_call
 
-    def record(context: Any, *arguments: Any, module: Any, **launch: Any) -> Any:
+    def record(*arguments: Any, module: Any, **launch: Any) -> Any:
         module.operation.verify()
-        kernels.append(Kernel(launch["kernel_name"], chip, module, launch, source_line(str(ir.Location.current))))
-        return hand_over(context, *arguments, module=module, **launch)
+        kernels.append(Kernel(launch["kernel_name"], chip, module, launch))
+        return hand_over(*arguments, module=module, **launch)
 
     with isolation.tracing(Target("tpu", chip)), mock.patch.object(mosaic, "lower_module_to_custom_call", record):
         # A function of its own, since JAX would not lower one again that it has seen.

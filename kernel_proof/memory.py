@@ -34,7 +34,7 @@ def _bytes(kind: Type) -> int:
 
 
 def check(kernel: Kernel) -> Iterator[Finding]:
-    chip, where = kernel.chip, kernel.launch_line
+    chip, where = kernel.chip, kernel.first_line
     limit = kernel.launch["vmem_limit_bytes"] or (16 if kernel.generation < 6 else 32) * MIB  # the compiler's default
     if limit > chip.vmem_bytes:
         yield Finding("vmem", f"it asks for {limit / MIB:.0f} MiB, of the chip's {chip.vmem_bytes // MIB}", where)

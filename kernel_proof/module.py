@@ -14,7 +14,7 @@ LANES, SUBLANES = 128, 8
 _START = re.compile(r'\s*(?:(%\w+)(?::\d+)? = )?"([\w.]+)"\(([^)]*)\)(.*)')
 _TYPE = re.compile(r"(?:vector|memref)<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>|!?[\w.]+")
 _SHAPED = re.compile(r"(vector|memref)<((?:[\d?]+x)*)([^,>]+)(?:.*memory_space<(\w+))?")
-_PLACE = re.compile(r'"([^"]+\.py)":(\d+)|#loc\d*')
+_PLACE = re.compile(r'(?:(?<=")([^"]+\.py)"|(?<= )(\S+\.py)):(\d+)|#loc\d*')
 
 
 class Type(NamedTuple):
@@ -123,11 +123,11 @@ class Module:
 def source_line(location: str, aliases: dict[str, str] | None = None) -> str:
     """The innermost frame of a location that lies in this repository, or "" if there is none."""
     for found in _PLACE.finditer(location):
-        if not found[1]:
+        if not (path := found[1] or found[2]):
             if line := source_line((aliases or {}).get(found[0], ""), aliases):
                 return line
-        elif Path(found[1]).is_relative_to(ROOT) and "site-packages" not in found[1]:
-            return f"{Path(found[1]).relative_to(ROOT)}:{found[2]}"
+        elif Path(path).is_relative_to(ROOT) and "site-packages" not in path:
+            return f"{Path(path).relative_to(ROOT)}:{found[3]}"
     return ""
 
 

@@ -61,7 +61,7 @@ def check(cases: Sequence[Case], passes: layout.Passes, show: Show, is_thorough:
             yield _entry(case, chip, "a kernel"), Finding("case", "it must make each kernel once", "")
         for entry, digest in listed.items():
             if entry not in found or found[entry].digest != digest:
-                where = found[entry].launch_line if entry in found else ""
+                where = found[entry].first_line if entry in found else ""
                 yield entry, Finding("ledger", _CHANGED, where)
         checked = {entry: kernel for entry, kernel in found.items() if listed.get(entry) != kernel.digest}
         for entry, kernel in (found if is_thorough else checked).items():
@@ -109,7 +109,7 @@ def _compile(chip: str, exported: jax.export.Exported) -> None:
     compile_for(chip, exported.call, *exported.in_avals)
 
 
-def lower_shipped(chip: str, build: Callable[[], shipped.Built]) -> list[Kernel]:
+def lower_built(chip: str, build: Callable[[], shipped.Built]) -> list[Kernel]:
     with isolation.tracing():
         return lower(CHIPS[chip], *build())[0]
 
@@ -118,7 +118,7 @@ def add_shipped(show: Show) -> None:
     """Adds to the precedents the forms of the kernels that this environment's JAX and tokamax ship."""
     known = precedents.read()
     for name, chip, build in (*shipped.of_jax(), *shipped.of_tokamax()):
-        for kernel in lower_shipped(chip, build):
+        for kernel in lower_built(chip, build):
             precedents.add(known, kernel, f"{name}, {kernel.name}", is_ours=False)
         show(name)
     precedents.write(known)

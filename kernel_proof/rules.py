@@ -21,7 +21,7 @@ _OF_WORDS = (
 def check(kernel: Kernel) -> Iterator[Finding]:
     for rule, broken in RULES.items():
         for op, text in broken(kernel):
-            yield Finding(rule, text, kernel.module.where(op) or kernel.launch_line)
+            yield Finding(rule, text, kernel.module.where(op) or kernel.first_line)
 
 
 def _views(memory: Op) -> list[Op]:
@@ -38,6 +38,8 @@ def _divisor(value: Op) -> int:
             return math.lcm(value.numbers("multiple")[0], _divisor(value.operands[0]))
         case "arith.index_cast" | "arith.muli":
             return math.prod(map(_divisor, value.operands))
+        case "arith.addi" | "arith.subi":
+            return math.gcd(*map(_divisor, value.operands))
     return 1
 
 

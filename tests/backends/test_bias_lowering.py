@@ -1,21 +1,21 @@
-"""The kernels that read biases and sum their gradients, built for devices that are not there."""
+"""The kernels that read biases and sum their gradients, built for devices that are not there.
+
+`python -m kernel_proof` checks those of the TPU.
+"""
 
 import importlib.util
 
 import jax
-import jax.numpy as jnp
 import pytest
 import torch
-from jax.experimental import pallas as pl
 
 import torch_bsattn as bsa
 from jax_kernels.target import CHIPS, Target
-from tests.support import gpu_compile, mosaic_layout
+from tests.support import gpu_compile
 from tests.support.biases import KINDS, score_mod_of, tables_of
 from tests.support.kernel_calls import of_training_step
 from torch_bsattn import masks
 
-needs_layout_passes = pytest.mark.skipif(not mosaic_layout.IS_AVAILABLE, reason="this jaxlib has no layout passes")
 LINEAR = ["head", "query", "key", "distance"]
 
 
@@ -30,38 +30,11 @@ def step(kinds, target, length=300, dtype=torch.bfloat16, width=128, is_learned=
     return of_training_step(attend, [*tensors, *tables], target)
 
 
-@needs_layout_passes
-@pytest.mark.parametrize(
-    ("chip", "kinds", "dtype"),
-    [("v5e", list(KINDS), torch.bfloat16), ("v6e", ["distance", "key"], torch.float32), ("v4", ["pair"], torch.half)],
-)
-def test_a_tpu_can_lay_them_out(chip, kinds, dtype):
-    calls = step(kinds, Target("tpu", CHIPS[chip]), length=200, dtype=dtype)
-    assert [mosaic_layout.lay_out(CHIPS[chip], *call) for call in calls] == [1, 1]
-
-
-@needs_layout_passes
-def test_a_tpu_can_lay_out_wide_shared_keys_under_a_learned_float_mask():
-    shapes = (2, 1, 200, 576), (1, 1, 200, 576), (1, 1, 200, 512), (200, 200)
-    tensors = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    calls = of_training_step(bsa.block_sparse_attention, tensors, Target("tpu", CHIPS["v5e"]))
-    assert [mosaic_layout.lay_out(CHIPS["v5e"], *call) for call in calls] == [1, 1]
-
-
-@needs_layout_passes
-def test_the_layout_passes_do_refuse_what_a_tpu_cannot_do():
-    def kernel(source, result):
-        result[...] = source[...].reshape(result.shape)
-
-    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((60, 7), jnp.float32))
-    with pytest.raises(Exception, match="unsupported shape cast"):
-        mosaic_layout.lay_out(CHIPS["v5e"], call, jax.ShapeDtypeStruct((12, 35), jnp.float32))
-
-
 def gpu_kernels(*arguments, **options):
     return [kernel for call in step(*arguments, Target("cuda"), **options) for kernel in gpu_compile.lower(*call)]
 
 
+@pytest.mark.newest_stack  # a GPU's users have the newest JAX
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not available")
 @pytest.mark.parametrize(("kinds", "width"), [(["key", "distance"], 128), (["distance", "pair"], 128), ([], 512)])
 def test_they_fit_the_smallest_gpu_as_do_wide_heads(kinds, width):
@@ -90,6 +63,7 @@ def largest_array(jaxpr):
     return max(sizes)
 
 
+@pytest.mark.default_stack
 @pytest.mark.parametrize(
     "target", [Target("cpu"), Target("cuda"), Target("tpu", CHIPS["v5e"])], ids=lambda x: x.platform
 )

@@ -11,7 +11,6 @@ from benchmarks.model.tpu_compile import compile_for
 from benchmarks.scale import lengths
 from torch_bsattn import masks
 
-pytestmark = pytest.mark.libtpu
 OLD_STACK = jax.__version__ == "0.7.1"
 EVERY_CHIP = ["v4", "v5e", "v5p", "v6e"] if OLD_STACK else ["v5e", "v6e", "tpu7x"]
 
@@ -40,12 +39,14 @@ SMALL = {
 }  # fmt: skip
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("chip", EVERY_CHIP)
 @pytest.mark.parametrize("name", SMALL)
 def test_dtypes_widths_and_ragged_lengths(chip, name):
     assert lengths.kernels(compile_for(chip, *step(chip, *SMALL[name]))) == 2
 
 
+@pytest.mark.libtpu
 def test_long_wide_keys_fit_the_smallest_vmem():
     shape, dtype = (1, 2, 20_000, 256), jnp.float32
     compiled = compile_for("v4", *step("v4", shape, shape, documents(20_000) & masks.causal(), dtype))
@@ -61,11 +62,12 @@ def dots(jaxpr):
                 yield from dots(getattr(inner, "jaxpr", inner))
 
 
+@pytest.mark.default_stack
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 @pytest.mark.parametrize("backend", ["pallas_tpu", "xla"])
 def test_every_float32_product_asks_for_full_precision(dtype, backend):
     """A CPU gives float32 accuracy whatever is asked, so no test of numbers can see this."""
-    fn, *args = step("v5e", (1, 2, 600, 64), (1, 1, 600, 64), documents(600), dtype, backend=backend)
+    fn, *args = step("v5e", (1, 2, 100, 64), (1, 1, 100, 64), documents(100), dtype, backend=backend)
     found = list(dots(jax.make_jaxpr(fn)(*args).jaxpr))
     assert len(found) >= 7
     for eqn in found:
@@ -73,6 +75,7 @@ def test_every_float32_product_asks_for_full_precision(dtype, backend):
         assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
 
 
+@pytest.mark.libtpu
 def test_lists_past_smem_and_keys_past_vmem_take_two_kernels_and_linear_memory():
     length = 1 << 18
     row = lengths.measure("causal", length)
@@ -80,6 +83,7 @@ def test_lists_past_smem_and_keys_past_vmem_take_two_kernels_and_linear_memory()
     assert row.peak_bytes < 2 * (8 * row.heads * length * 128 * 2)  # twice q, k, v, out and their gradients
 
 
+@pytest.mark.libtpu
 @pytest.mark.skipif(not OLD_STACK, reason="the figures are those of libtpu 0.0.21")
 @pytest.mark.parametrize(("chip", "name", "held"), [("v5e", "random128_16k", 356), ("v6e", "causal_8k", 196)])
 def test_the_main_kernels_keep_their_cycles(chip, name, held):

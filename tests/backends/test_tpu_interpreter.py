@@ -19,6 +19,7 @@ from tests.support.reference import check, inputs, positions
 from tests.support.strict import strict_target
 from torch_bsattn import _transports, masks
 
+pytestmark = pytest.mark.default_stack
 RACE = r"\bRACE DETECTED\b"
 
 
@@ -87,14 +88,30 @@ def test_a_bit_for_each_pair(capfd, request, force):
     ("stack", "cores", "kinds"), [(1, 2, ["key", "distance"]), (2, 1, ["query", "distance", "pair"])]
 )
 def test_biases_over_several_bands_and_chunks(capfd, request, force, stack, cores, kinds):
-    force(Tiling(RowShape(stack=stack, strips=1, abreast=1), Ladder(0, (2,)), band_rows=1, chunk_tiles=2))
+    force(Tiling(RowShape(stack=stack, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=2))
     q, kv = positions(140, 270)
     with strictly(capfd, named(request), cores):
         tensors = inputs(cores, stack, 140, 270, 8, kv_heads=1)
         check_biases(kinds, tensors, masks.causal().shift(130), kv <= q + 130, backend="pallas_tpu")
 
 
-@pytest.mark.parametrize("budget", [{"vmem_bytes": 4 * MIB}, {"smem_bytes": 32}], ids=["vmem", "smem"])
+def test_a_table_of_integers_keeps_its_bits_among_floats(capfd, request):
+    """As float32, small integers are denormals, and negative ones are NaNs."""
+    table = torch.randint(-3, 4, (140, 140), dtype=torch.int32)
+
+    def score_mod(score, b, h, q, kv):
+        return score + table[q, kv] + table[0, (q - kv).abs()]
+
+    with strictly(capfd, named(request)):
+        options = {"modify": lambda scores: score_mod(scores, 0, 0, *positions(100, 140)), "score_mod": score_mod}
+        check(inputs(1, 1, 100, 140, 8), None, None, backend="pallas_tpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("device", "budget"),
+    [("cpu", {"vmem_bytes": 4 * MIB}), pytest.param("xla", {"smem_bytes": 32}, marks=pytest.mark.xla)],
+    ids=["vmem", "smem"],
+)
 def test_a_lower_budget_cuts_the_keys_into_chunks(request, monkeypatch, device, budget):
     chosen, choose = [], cost.choose
     monkeypatch.setattr(cost, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])

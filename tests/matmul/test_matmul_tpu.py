@@ -1,4 +1,4 @@
-"""The matmul kernels through the TPU compiler."""
+"""The matmul kernels through the TPU compiler, and on the shapes that it is known to take."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from benchmarks.model.tpu_compile import compile_for
 from jax_kernels import matmul
 from jax_kernels.backends.sorting import bitonic_sort_by
 from jax_kernels.target import CHIPS, Target
+from tests.support.strict import strict_target
 
 
 def both(chip, dtype, shape, block, width, count, backend="pallas_tpu"):
@@ -35,6 +36,26 @@ def both(chip, dtype, shape, block, width, count, backend="pallas_tpu"):
 def test_compiles(chip, dtype, shape, block, width, count):
     hlo = compile_for(chip, *both(chip, dtype, shape, block, width, count)).as_text()
     assert hlo.count('custom_call_target="tpu_custom_call"') == 2
+
+
+@pytest.mark.default_stack
+@pytest.mark.parametrize(("dtype", "side", "width"), [("float32", 48, 128), ("float32", 128, 1), ("bfloat16", 48, 50)])
+def test_what_a_block_overhangs_never_reaches_the_result(dtype, side, width):
+    """The strict interpreter fills it with NaN. Small integers make every sum exact."""
+    static = matmul.Product("pallas_tpu", (32, 2 * side), (16, side)), strict_target(CHIPS["v5e"], cores=1)
+    shapes = (2, 16, side), (2 * side, width), (32, width)
+    blocks, right, left = (np.random.default_rng(0).integers(-1, 2, shape).astype(np.float32) for shape in shapes)
+    at = np.array([0, 1], np.int32), np.array([1, 0], np.int32)
+
+    @jax.jit
+    def products(*arrays):
+        blocks, right, left = (x.astype(dtype) for x in arrays)
+        return matmul.multiply(*static, blocks, *at, right), matmul.sample(*static, left, right, *at)
+
+    (product,), (sampled,) = products(blocks, right, left)
+    swapped = right.reshape(2, side, width)[::-1]
+    np.testing.assert_array_equal(product.astype(np.float32), (blocks @ swapped).reshape(32, width))
+    np.testing.assert_array_equal(sampled.astype(np.float32), left.reshape(2, 16, width) @ swapped.swapaxes(1, 2))
 
 
 def equations(jaxpr):
