@@ -343,7 +343,6 @@ def test_no_tensor_is_quadratic():
         pytest.param(
             "mistral", {"position_ids": positions_of([13, 27]), "use_cache": False}, marks=pytest.mark.newest_stack
         ),
-        pytest.param("gpt2", {"position_ids": positions_of([13, 27], [22, 18])}, marks=pytest.mark.default_stack),
     ],
 )
 @pytest.mark.usefixtures("kernels")
@@ -354,3 +353,17 @@ def test_torch_compile_makes_one_graph(kind, arguments):
     with torch.no_grad():
         got = torch.compile(model, backend="eager", fullgraph=True)(text(), **arguments).logits
         torch.testing.assert_close(got, model(text(), **arguments).logits)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
+def test_a_compiled_part_gets_its_documents_and_its_mask_from_outside():
+    """As `generate` makes masks for a static cache. On 4.57, GPT-2's layers get no positions."""
+    torch.compiler.reset()
+    model, rows = build("gpt2", n_layer=1), ([13, 27], [22, 18])
+    model.transformer.compile(backend="eager", fullgraph=True)
+    past = (None,) if V5 else (torch.arange(40), None)
+    with torch.no_grad():
+        mask = transformers.masking_utils.create_causal_mask(model.config, model.transformer.wte(text()), None, *past)
+        got = model(text(), attention_mask=mask, position_ids=positions_of(*rows)).logits
+    assert_same_logits(got, build("gpt2", "eager", n_layer=1), one_by_one(text(), rows))

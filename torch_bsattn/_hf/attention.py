@@ -189,7 +189,7 @@ def _whole_mask(
         return mask, factor
 
     q_start, kv_start = document_starts(tokens, position_ids, starts)
-    if kept is not tokens:
+    if kept.q is not tokens.q:
         q_start = q_start[:, -kept.q.shape[1] :]
     if shares_kernels:
         q_start, kv_start = q_start.expand(batch, -1), kv_start.expand(batch, -1)

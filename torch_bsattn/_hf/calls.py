@@ -21,15 +21,19 @@ class Call(NamedTuple):
     is_of_transformers: bool  # rather than a user's own class
 
 
-class _Running(threading.local):
-    call: Call | None = None
-
-
-running = _Running()
+_thread = threading.local()  # torch.compile can follow neither a subclass of it nor a ContextVar
 
 # A checkpoint runs its layer again in the backward, after the model's call has ended, and with the same mask.
 _checkpointed: weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[Tensor], Call]]]
 _checkpointed = weakref.WeakKeyDictionary()
+
+
+def running() -> Call | None:
+    return getattr(_thread, "call", None)
+
+
+def set_running(call: Call | None) -> None:
+    _thread.call = call
 
 
 def is_for(call: Call, config: Any) -> bool:
@@ -38,7 +42,7 @@ def is_for(call: Call, config: Any) -> bool:
 
 
 def current(config: Any) -> Call | None:
-    call = running.call
+    call = running()
     return call if call is not None and is_for(call, config) else None
 
 
@@ -47,7 +51,7 @@ def of_mask(layer: nn.Module, mask: Tensor) -> Call | None:
     call = current(getattr(layer, "config", None))
     if torch.compiler.is_compiling():
         return call
-    if running.call is None and _compat.is_in_backward():
+    if running() is None and _compat.is_in_backward():
         return _recalled(layer, mask)
     if call is not None and layer.training:
         alive = [(seen, earlier) for seen, earlier in _checkpointed.get(layer, []) if seen() is not None]

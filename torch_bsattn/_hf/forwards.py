@@ -61,7 +61,7 @@ def _run(
     kwargs: dict[str, Any],
     is_of_transformers: bool,
 ) -> Any:
-    given, outer = {**dict(zip(names, args)), **kwargs}, calls.running.call  # noqa: B905 - dynamo
+    given, outer = {**dict(zip(names, args)), **kwargs}, calls.running()  # noqa: B905 - dynamo
     call, factor = _describe(model.config, given, outer, is_of_transformers), None
     if model.config._attn_implementation in REGISTERED:
         refusals.check_arguments({"output_attentions": _asks_for_weights(model.config, given)})
@@ -71,11 +71,11 @@ def _run(
     if call.packing:  # for a mask that was made before the call, as `generate` makes them
         args = tuple([model_mask.with_packing(x, call.packing) for x in args])
         kwargs = {name: model_mask.with_packing(x, call.packing) for name, x in kwargs.items()}
-    calls.running.call = call
+    calls.set_running(call)
     try:
         return refusals.applied(factor, forward(model, *args, **kwargs))
     finally:
-        calls.running.call = outer
+        calls.set_running(outer)
 
 
 def _describe(config: Any, given: dict[str, Any], outer: calls.Call | None, is_of_transformers: bool) -> calls.Call:

@@ -42,7 +42,7 @@ def of_rows(is_refused: Tensor, message: str) -> Tensor | None:
 
 
 def applied(factor: Tensor | None, results: Any) -> Any:
-    """To each floating-point tensor [B, ...] among the results."""
+    """To each floating-point tensor [B, ...] among the results, but not to a cache."""
     if factor is None:
         return results
 
@@ -50,4 +50,4 @@ def applied(factor: Tensor | None, results: Any) -> Any:
         has_rows = x.is_floating_point() and x.dim() > 1 and factor.shape[0] in (1, x.shape[0])
         return x * factor.to(x.dtype).reshape(-1, *[1] * (x.dim() - 1)) if has_rows else x
 
-    return tree_map_only(Tensor, scaled, results)
+    return tree_map_only(Tensor, scaled, results, is_leaf=lambda x: hasattr(x, "get_seq_length"))
