@@ -1,23 +1,21 @@
-"""The attention problems of the TPU benchmark: bf16, heads of 128, figures per query head of one example."""
+"""The attention problems of the TPU benchmark, in bf16: seven masks on heads of 128, and the shapes of real models."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 HEAD_DIM = 128
-# bf16 FLOP/s. v6e's matrix unit is 256 wide, so a head of 128 fills half of its 918e12.
-USABLE_FLOPS = {"v5e": 197e12, "v6e": 459e12}
 MATMULS = 7  # two forward, five backward
 DOCUMENT_LENGTHS = (200, 4000)
 
 
 @dataclass(frozen=True)
 class Case:
-    """Either scattered blocks, or a causal band with optional global tokens or documents."""
+    """Scattered blocks, padded examples, or a causal band with optional global tokens or documents."""
 
     name: str
     length: int
@@ -30,22 +28,40 @@ class Case:
     density: float = 0.1  # of the blocks
     documents: bool = False
     seed: int = 0
+    width: int = HEAD_DIM
+    v_width: int | None = None
+    blocks_per_head: bool = False
+    padded: bool = False  # every query sees its example's real keys, which are a quarter of the length or more
+    decodes: bool = False  # only the last token is a query, and there is no backward
 
     @property
     def q_shape(self) -> tuple[int, int, int, int]:
-        return self.batch, self.heads, self.length, HEAD_DIM
+        return self.batch, self.heads, 1 if self.decodes else self.length, self.width
 
     @property
     def kv_shape(self) -> tuple[int, int, int, int]:
-        return self.batch, self.kv_heads, self.length, HEAD_DIM
+        return self.batch, self.kv_heads, self.length, self.width
+
+    @property
+    def v_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.kv_heads, self.length, self.v_width or self.width
 
     @cached_property
     def layout(self) -> np.ndarray:
-        """bool [blocks, blocks]: the diagonal, so that no row is empty, and random others up to `density`."""
+        """bool [heads if each has its own, blocks, blocks]: the diagonal, and random others up to `density`."""
         assert self.block_size is not None
+        if self.blocks_per_head:
+            heads = (replace(self, blocks_per_head=False, seed=self.seed + head) for head in range(self.heads))
+            return np.stack([head.layout for head in heads])
         blocks = self.length // self.block_size
         priority = np.random.RandomState(self.seed).rand(blocks, blocks) - np.eye(blocks)
         return priority <= np.sort(priority, axis=None)[max(round(self.density * blocks**2), blocks) - 1]
+
+    @cached_property
+    def real_keys(self) -> np.ndarray:
+        """bool [batch, length]."""
+        lengths = np.random.RandomState(self.seed).randint(self.length // 4, self.length + 1, (self.batch, 1))
+        return np.arange(self.length) < lengths
 
     @cached_property
     def document_ids(self) -> np.ndarray:
@@ -63,17 +79,20 @@ class Case:
 
         if self.block_size:
             return masks.from_blocks(torch.from_numpy(self.layout).to(device), self.block_size)
+        if self.padded:
+            return masks.key_padding(torch.from_numpy(self.real_keys).to(device))
         mask = masks.sliding_window(left=self.window - 1) if self.window else masks.causal()
         if self.global_tokens:
             mask = mask | masks.global_tokens(self.global_tokens)
         if self.documents:
             mask = mask & masks.documents(torch.from_numpy(self.document_ids).to(device))
-        return mask
+        return mask.shift(self.length - 1) if self.decodes else mask
 
     def attends(self, q: Any, kv: Any) -> Any:
         """The mask, documents aside, at broadcastable positions; a band takes JAX arrays too."""
         if self.block_size:
-            return self.layout[q // self.block_size, kv // self.block_size]
+            return self.layout[..., q // self.block_size, kv // self.block_size]
+        assert not self.padded
         seen = kv <= q
         if self.window:
             seen = seen & (kv > q - self.window)
@@ -85,18 +104,16 @@ class Case:
     def pairs(self) -> float:
         """Attended (query, key) pairs of one head, averaged over the batch."""
         if self.block_size:
-            return float(self.layout.sum() * self.block_size**2)
-        q = np.arange(self.length)
+            return float(self.layout.sum((-2, -1)).mean() * self.block_size**2)
+        if self.padded:
+            return float(self.real_keys.sum(1).mean() * self.length)
+        q = np.arange(self.length)[-self.q_shape[2] :]
         first = np.maximum(q - (self.window or self.length) + 1, 0)[None]
         if self.documents:
             assert not self.global_tokens
             first = np.maximum(first, [np.searchsorted(ids, ids) for ids in self.document_ids])
         keys = q + 1 - first + np.minimum(first, self.global_tokens)
         return float(np.where(q < self.global_tokens, self.length, keys).sum(axis=1).mean())
-
-    def floor_us(self, chip: str) -> float:
-        """Forward and backward of one head, were the matrix unit always busy with attended pairs alone."""
-        return self.pairs * MATMULS * 2 * HEAD_DIM / USABLE_FLOPS[chip] * 1e6
 
     def per_head_us(self, seconds: float) -> float:
         return seconds * 1e6 / (self.batch * self.heads)
@@ -114,3 +131,17 @@ CASES = {
         Case("documents_32k", 32768, batch=4, documents=True),
     )
 }
+REAL_SHAPES = {
+    case.name: case
+    for case in (
+        Case("llama_1b", 4096, heads=32, width=64),
+        Case("gpt_oss", 8192, heads=64, width=64, window=128),
+        Case("bert", 512, batch=32, heads=12, kv_heads=12, width=64, padded=True),
+        Case("mla", 8192, width=192, v_width=128),
+        Case("long_window", 131072, kv_heads=2, window=1024),
+        Case("blocks64", 16384, block_size=64, blocks_per_head=True),
+        Case("decode", 32768, batch=16, heads=32, decodes=True),
+        Case("decode_window", 32768, batch=16, heads=32, window=1024, decodes=True),
+    )
+}
+ALL_CASES = CASES | REAL_SHAPES

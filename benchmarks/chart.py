@@ -1,7 +1,7 @@
 """Draws the TPU benchmark's chart from its JSON.
 
-python benchmarks/tpu.py --json > splash.json                    # on the torch_xla stack
-python benchmarks/tpu.py --json --peer tokamax > tokamax.json    # on the newest stack
+python benchmarks/tpu.py --compiler --json > splash.json                    # on the torch_xla stack
+python benchmarks/tpu.py --compiler --json --peer tokamax > tokamax.json    # on the newest stack
 python -m benchmarks.chart splash.json tokamax.json docs/images/speed.png
 """
 
@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.cases import CASES
+
 PEERS = {"JAX Splash": "#1f6fb2", "tokamax's Splash": "#e08a1e"}
 
 
@@ -23,6 +25,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     options = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in (options.splash, options.tokamax)]
+    runs = [[row for row in rows if row["case"] in CASES] for rows in runs]
     chips, cases = (list(dict.fromkeys(row[key] for row in runs[0])) for key in ("chip", "case"))
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -47,11 +48,25 @@ def training_step(
 
 
 def build(case: Case, chip_name: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    return training_step(chip_name, case.q_shape, case.kv_shape, case.mask())
+    step, (query, key, _, d_out, *operands) = training_step(chip_name, case.q_shape, case.kv_shape, case.mask())
+    value, d_out = (jax.ShapeDtypeStruct((*x.shape[:3], case.v_shape[3]), x.dtype) for x in (key, d_out))
+    return (lambda *arrays: step(*arrays)[0]) if case.decodes else step, (query, key, value, d_out, *operands)
+
+
+def call(case: Case) -> tuple[Callable[..., Any], list[torch.Tensor]]:
+    """(fn, tensors), for `bsa.estimate`."""
+    options = {"dtype": torch.bfloat16, "device": "meta", "requires_grad": not case.decodes}
+    tensors = [torch.empty(shape, **options) for shape in (case.q_shape, case.kv_shape, case.v_shape)]
+    return functools.partial(bsa.block_sparse_attention, attn_mask=case.mask(), enable_gqa=True), tensors
+
+
+def estimate(case: Case, chip: str) -> Any:
+    fn, tensors = call(case)
+    return bsa.estimate(fn, *tensors, chip=chip)
 
 
 def modelled_us(chip: str, cases: Sequence[Case]) -> list[float]:
-    """Forward + backward microseconds a head: one compile for each case."""
+    """Microseconds a head, from the compiler's schedule: one compile for each case."""
     arguments = [{"case": case, "chip_name": chip} for case in cases]
     results = tpu_model.estimate_each("benchmarks.contenders.tpu_ours:build", chip, arguments)
     for result in results:

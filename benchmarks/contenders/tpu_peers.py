@@ -1,7 +1,9 @@
 """JAX's Splash attention and tokamax's, each at its best tiles and options, on the benchmark's cases.
 
     python -m benchmarks.contenders.tpu_peers --peer splash --chip v5e           # the winning configurations
-    python -m benchmarks.contenders.tpu_peers --peer tokamax --search causal_8k  # find one again: about ten compiles
+    python -m benchmarks.contenders.tpu_peers --peer tokamax --search causal_8k  # find one again
+
+With `--compiler` they are priced by libtpu's schedule, which also refuses the tiles that do not fit.
 
 Where there is a choice, it goes the peer's way. Each example arrives as arrays of its own, so that it gets
 its own schedule with no slicing; the query arrives scaled; a kernel may use nearly all of VMEM; and a band
@@ -16,17 +18,19 @@ import argparse
 import dataclasses
 import importlib
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import CASES, DOCUMENT_LENGTHS, Case
+from benchmarks.cases import ALL_CASES, DOCUMENT_LENGTHS, Case
 from benchmarks.contenders.tpu_peer_configs import WINNERS, Config, Tiles
 from benchmarks.model import tpu_model
 from benchmarks.model.tpu_cycles import CompileError
+from jax_kernels.model import timing
+from jax_kernels.target import CHIPS
 
 PACKAGES = {
     "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
@@ -34,6 +38,7 @@ PACKAGES = {
 }
 # Only for tiles that need it: with so much room, XLA takes minutes to compile a sum of many dQ partials.
 MORE_VMEM = {"xla_tpu_scoped_vmem_limit_kib": 96 * 1024}
+_LAYOUTS = ("q_layout", "k_layout", "v_layout")
 
 
 def _static_mask(masks: Any, case: Case, config: Config) -> Any:
@@ -61,6 +66,8 @@ def _static_mask(masks: Any, case: Case, config: Config) -> Any:
 
     if case.block_size:
         return Blocks()
+    if case.padded:
+        return masks.FullMask(shape)
     if not case.window and not case.global_tokens:
         return masks.CausalMask(shape)
     band = Band(shape, case.attends)
@@ -82,6 +89,8 @@ def _splash(kernels: Any, masks: Any, case: Case, config: Config, interpret: boo
         fields.update(use_fused_bwd_kernel=True)
     if "k_transposed" in config.options:
         fields.update(k_layout=kernels.QKVLayout.SEQ_MINOR)
+    if "all_transposed" in config.options:
+        fields.update(dict.fromkeys(_LAYOUTS, kernels.QKVLayout.SEQ_MINOR))
 
     def make(mask: Any) -> Any:
         sizes = kernels.BlockSizes(**fields)
@@ -89,7 +98,10 @@ def _splash(kernels: Any, masks: Any, case: Case, config: Config, interpret: boo
 
     def with_dynamic_mask(q: Any, k: Any, v: Any, segment_ids: Any) -> Any:
         position, ids = jnp.arange(case.length), segment_ids.q
-        return make((case.attends(position[:, None], position) & (ids[:, None] == ids))[None])(q, k, v)
+        kernel = make((case.attends(position[:, None], position) & (ids[:, None] == ids))[None])
+        if hasattr(kernel.fwd_mask_info, "is_dynamic_mask"):  # jax 0.12 traces this flag, and then fails on it
+            kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(q, k, v)
 
     if "dynamic_mask" in config.options:
         return with_dynamic_mask
@@ -99,6 +111,7 @@ def _splash(kernels: Any, masks: Any, case: Case, config: Config, interpret: boo
 def _tokamax(kernels: Any, masks: Any, case: Case, config: Config, interpret: bool) -> Any:
     settings = {
         "k_transposed": {"k_layout": kernels.QKVLayout.SEQ_MINOR},
+        "all_transposed": dict.fromkeys(_LAYOUTS, kernels.QKVLayout.SEQ_MINOR),
         "scheduler": {"use_experimental_scheduler": True},
         "skip_diagonal": {"qk_diag_skip": True, "diag_band_skip": True},
         "fine_diagonal": {"qk_diag_grid": 4},
@@ -118,58 +131,75 @@ def build(
     """A jittable forward and backward, its arguments and its compiler options."""
     kernels = importlib.import_module(f"{PACKAGES[peer]}.splash_attention_kernel")
     masks = importlib.import_module(f"{PACKAGES[peer]}.splash_attention_mask")
-    attend = {"splash": _splash, "tokamax": _tokamax}[peer](kernels, masks, case, config, interpret)
+    make = {"splash": _splash, "tokamax": _tokamax}[peer]
+    one_head = dataclasses.replace(case, heads=1, kv_heads=1, blocks_per_head=False)
+    parts = (
+        [dataclasses.replace(one_head, seed=case.seed + n) for n in range(case.heads)] if case.blocks_per_head else []
+    )
+    attends = [make(kernels, masks, part, config, interpret) for part in parts or [case]]
 
     stored = None
     if case.block_size and not runnable:
         # These stored tiles come to a gigabyte, which as a constant takes minutes to compile.
-        stored = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if x.size > 2**20 else x, attend)
+        stored = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if x.size > 2**20 else x, attends)
 
     def example(kernel: Any, q: Any, k: Any, v: Any, d_out: Any, ids: Any) -> Any:
-        segments = None if ids is None else kernels.SegmentIds(ids, ids)
+        segments = None if ids is None else kernels.SegmentIds(jnp.ones_like(ids) if case.padded else ids, ids)
         out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segment_ids=segments), q, k, v)
         return out, backward(d_out)
 
     def step(stored: Any, *examples: tuple) -> list[Any]:
-        return [example(stored or attend, *arrays) for arrays in examples]
+        return [example(kernel, *arrays) for kernel, arrays in zip(itertools.cycle(stored or attends), examples)]
 
-    q, kv = (jax.ShapeDtypeStruct(shape[1:], jnp.bfloat16) for shape in (case.q_shape, case.kv_shape))
-    documents = list(case.document_ids) if case.documents else [None] * case.batch
+    each = one_head if parts else case
+    shapes = each.q_shape, each.kv_shape, each.v_shape, (*each.q_shape[:3], each.v_shape[3])
+    arrays = [jax.ShapeDtypeStruct(shape[1:], jnp.bfloat16) for shape in shapes]
+    segments = case.real_keys.astype(np.int32) if case.padded else case.document_ids if case.documents else None
+    examples = [None] * case.batch * len(attends) if segments is None else list(segments)
     large = max(config.forward[0], config.backward[0]) > 1024 or "dynamic_mask" in config.options
-    return step, (stored, *((q, kv, kv, q, ids) for ids in documents)), MORE_VMEM if large else {}
+    return step, (stored, *((*arrays, ids) for ids in examples)), MORE_VMEM if large else {}
 
 
-def _estimate(peer: str, chip: str, problems: Sequence[tuple[Case, Config]]) -> list[Any]:
-    jobs = [{"peer": peer, "case": case, "config": config, "runnable": False} for case, config in problems]
-    results = tpu_model.estimate_each("benchmarks.contenders.tpu_peers:build", chip, jobs)
-    for (case, _), result in zip(problems, results, strict=True):
-        if case.block_size and not isinstance(result, CompileError):
-            # Were the stored tiles a constant, the compiler would widen them once, not at every step.
-            result.xla = [op for op in result.xla if not op[0].startswith("convert")]
-    return results
+class Priced(NamedTuple):
+    """Seconds."""
+
+    kernels: list[float]
+    layout: float
+    total: float
 
 
-def modelled_us(peer: str, chip: str, names: Sequence[str] = tuple(CASES)) -> dict[str, float]:
-    """Forward + backward microseconds per head, by case: one compile each."""
-    results = _estimate(peer, chip, [(CASES[name], WINNERS[peer, chip][name]) for name in names])
-    for result in results:
-        if isinstance(result, CompileError):
-            raise result
-    return {name: CASES[name].per_head_us(r.seconds) for name, r in zip(names, results, strict=True)}
+def modelled(peer: str, chip: str, case: Case, config: Config | None = None) -> Priced:
+    """By the model of `bsa.estimate`."""
+    fn, args, _ = build(peer, case, config or WINNERS[peer, chip][case.name])
+    found = tpu_model.replayed(fn, args, chip)
+    times = timing.Counts(found, CHIPS[chip]).times()
+    layout = sum(seconds for (x, _), seconds in zip(found.fusions, times.fusions, strict=True) if x.is_layout)
+    return Priced(times.kernels.tolist(), layout, times.total)
 
 
-def measured_us(peer: str, chip: str, name: str) -> float:
-    """The same function, timed on this process's TPU. An unsearched chip takes v5e's configuration."""
-    config = WINNERS.get((peer, chip), WINNERS[peer, "v5e"])[name]
-    return CASES[name].per_head_us(tpu_model.measure(*build(peer, CASES[name], config)))
+def compiled(peer: str, chip: str, case: Case, config: Config | None = None) -> Priced:
+    """By the compiler's schedule."""
+    config = config or WINNERS[peer, chip][case.name]
+    job = {"peer": peer, "case": case, "config": config, "runnable": False}
+    result = tpu_model.estimate("benchmarks.contenders.tpu_peers:build", chip, **job)
+    if case.block_size:  # were the stored tiles a constant, the compiler would widen them once, not at every step
+        result.xla = [op for op in result.xla if not op[0].startswith("convert")]
+    return Priced([kernel.seconds for kernel in result.kernels], 0.0, result.seconds)
+
+
+def measured(peer: str, chip: str, case: Case) -> float:
+    """Seconds of the same function on this process's TPU."""
+    return tpu_model.measure(*build(peer, case, WINNERS[peer, chip][case.name]))
 
 
 def _first_round(peer: str, case: Case) -> list[Config]:
-    """The passes are independent, so each compile tries one forward tiling and one backward."""
+    """The passes are independent, so each attempt has one forward tiling and one backward."""
     small, medium, large = (256, 256, 256), (512, 512, 512), (1024, 1024, 1024)
     chunked, wide, huge = (1024, 1024, 512), (1024, 2048, 512), (2048, 2048, 512)
     pairs: list[tuple[Tiles, Tiles]] = [(medium, medium), (chunked, large)]
-    if case.block_size == 128:
+    if case.length <= 512:
+        return [Config(tiles, tiles) for tiles in (small, medium)]
+    if (case.block_size or case.window or 256) <= 128:
         pairs += [((128, 128, 128),) * 2, (small, small), ((1024, 1024, 256), chunked)]
     elif case.block_size or case.window:
         pairs += [((512, 512, 256), (512, 512, 256)), ((512, 1024, 512), (512, 1024, 1024))]
@@ -187,6 +217,8 @@ def _variations(peer: str, case: Case, best: Config) -> list[Config]:
     variations = []
     if not (case.window or case.block_size or case.documents):  # the most work for one transpose of K
         variations.append(best.plus("k_transposed"))
+    if case.width % 128:
+        variations.append(best.plus("all_transposed"))
     if case.window:
         variations.append(best.plus("stored_mask"))
     if peer == "splash" and case.documents:
@@ -196,7 +228,7 @@ def _variations(peer: str, case: Case, best: Config) -> list[Config]:
         variations += [best.plus("scheduler"), best.plus("dq_in_place")]
         if case.heads > case.kv_heads:
             variations += [Config((rows, 512, 512), best.backward, ("stack_heads",)) for rows in (256, 512)]
-        if not case.window and not case.block_size:
+        if not (case.window or case.block_size or case.padded):
             skip = ("skip_diagonal", "fine_diagonal")
             forward = (best.forward[1], *best.forward[1:])
             variations += [Config(forward, (1024,) * 3, options) for options in (skip[:1], skip)]
@@ -204,49 +236,57 @@ def _variations(peer: str, case: Case, best: Config) -> list[Config]:
     return variations
 
 
-def search(peer: str, chip: str, case: Case) -> Config:
+def search(peer: str, chip: str, case: Case, price: Callable[..., Priced]) -> Config:
     """The best tiles for each pass, then each option alone, then all that helped, beside the winner so far."""
-    case = dataclasses.replace(case, batch=1)
-    tried: dict[Config, tpu_model.Estimate] = {}
+    case = dataclasses.replace(case, batch=1, **({"heads": 1, "kv_heads": 1} if case.blocks_per_head else {}))
+    tried: dict[Config, Priced] = {}
 
     def attempt(configs: Sequence[Config]) -> None:
-        configs = [config for config in dict.fromkeys(configs) if config not in tried]
-        for config, result in zip(configs, _estimate(peer, chip, [(case, c) for c in configs]), strict=True):
-            if isinstance(result, CompileError):
-                print(f"  {config}: {str(result).strip().splitlines()[-1][:200]}", flush=True)
+        for config in dict.fromkeys(config for config in configs if config not in tried):
+            try:
+                tried[config] = result = price(peer, chip, case, config)
+            except (CompileError, ValueError, NotImplementedError) as refusal:
+                print(f"  {config}: {str(refusal).strip().splitlines()[-1][:200]}", flush=True)
                 continue
-            tried[config] = result
-            parts = [*(kernel.seconds for kernel in result.kernels), result.xla_seconds]
+            parts = [*result.kernels, result.total - sum(result.kernels)]
             print(f"  {config}: {' + '.join(f'{case.per_head_us(s):.0f}' for s in parts)}", flush=True)
 
     attempt(_first_round(peer, case))
-    forward = min(tried, key=lambda c: tried[c].kernels[0].seconds)
-    backward = min(tried, key=lambda c: tried[c].seconds - tried[c].kernels[0].seconds)
+    forward = min(tried, key=lambda c: tried[c].kernels[0])
+    backward = min(tried, key=lambda c: tried[c].total - tried[c].kernels[0])
     base = backward._replace(forward=forward.forward)
     variations = _variations(peer, case, base)
     attempt([base, *variations])
-    helped = [c for c in variations if c in tried and tried[c].seconds < tried[base].seconds]
-    best = min(tried, key=lambda c: tried[c].seconds)
-    attempt([best.plus(*(o for c in helped if c[:2] == base[:2] for o in c.options)), WINNERS[peer, chip][case.name]])
-    return min(tried, key=lambda c: tried[c].seconds)
+    helped = [c for c in variations if c in tried and tried[c].total < tried[base].total]
+    best = min(tried, key=lambda c: tried[c].total)
+    attempt(
+        [
+            best.plus(*(o for c in helped if c[:2] == base[:2] for o in c.options)),
+            WINNERS[peer, chip].get(case.name, best),
+        ]
+    )
+    return min(tried, key=lambda c: tried[c].total)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {', '.join(CASES)}; default all")
+    names = [name for name, case in ALL_CASES.items() if not case.decodes]
+    parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {', '.join(names)}; default all")
     parser.add_argument("--peer", choices=PACKAGES, default="splash")
     parser.add_argument("--chip", choices=("v5e", "v6e"), default="v5e")
     parser.add_argument("--search", action="store_true", help="search for the best configurations")
+    parser.add_argument("--compiler", action="store_true", help="price by libtpu's schedule")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}; the cases are {', '.join(CASES)}")
-    names = options.cases or list(CASES)
-    if options.search:
-        for name in names:
-            print(f'"{name}": {search(options.peer, options.chip, CASES[name])},', flush=True)
-        return
-    for name, time in modelled_us(options.peer, options.chip, names).items():
-        print(f"{name:<20}{time:8.0f} modelled us per head (floor {CASES[name].floor_us(options.chip):.0f})")
+    if unknown := set(options.cases) - set(names):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}; the cases are {', '.join(names)}")
+    price = compiled if options.compiler else modelled
+    for case in map(ALL_CASES.get, options.cases or names):
+        if options.search:
+            print(f'"{case.name}": {search(options.peer, options.chip, case, price)},', flush=True)
+        else:
+            print(
+                f"{case.name:<20}{case.per_head_us(price(options.peer, options.chip, case).total):8.0f} us a head"
+            )
 
 
 if __name__ == "__main__":

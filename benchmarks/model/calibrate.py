@@ -1,124 +1,122 @@
-"""Checks the TPU model against the times, measured on hardware, in tokamax's autotuning tables.
+"""Fits the model of `bsa.estimate` to tokamax's hardware times, and checks it against those and the compiler's.
 
-    python -m benchmarks.model.calibrate     # needs tokamax, so the newest stack
+    python -m benchmarks.model.calibrate     # on the newest stack, which has tokamax; about 10 minutes of one core
 
-Each timed call is rebuilt from its recorded shapes and tiles, compiled, and priced like any other function,
-the ops around the kernel included. Nothing in the model was fitted to these times. The sample is every causal
-bf16 forward on v6e with heads of 128, and the like backwards up to 8k tokens on tpu7x, the only chip with
-backward times. The tables hold no attention times for v5e.
+Each timed call is rebuilt from its recorded shapes and tiles, and priced like any other function, the operations around
+the kernel included. An error against hardware is that of a fit which left the call's shape out. The compiler's times
+meet the rates in `jax_kernels/model/rates.py`, and enter no fit.
 """
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
+import functools
 import importlib.util
-import json
-import re
-import statistics
+import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from benchmarks.model import tpu_model
-from benchmarks.model.tpu_cycles import CompileError
+from benchmarks.cases import ALL_CASES
+from benchmarks.contenders import tpu_ours, tpu_peers
+from benchmarks.model import compiler_times, tpu_model
+from benchmarks.model.fitting import OF_COPIES, Sample
+from jax_kernels.model import timing
+from jax_kernels.model.program import Replayed
+from jax_kernels.model.rates import FITTED
+from jax_kernels.target import CHIPS
+from torch_bsattn._offline import estimate
 
-# pass: (chip, table)
-TABLES = {
-    "forward": ("v6e", "tpu_v6_lite/pallas_mosaic_tpu_flash_attention.json"),
-    "backward": ("tpu7x", "tpu7x/pallas_mosaic_tpu_splash_attention_vjp.json"),
-}
+Replayer = Callable[[str, Callable[[], Replayed]], Replayed]
 
-
-def _shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text.partition("[")[2])))
-
-
-def _in_sample(direction: str, call: dict[str, Any]) -> bool:
-    q, k, mask = _shape(call["q"]), _shape(call["k"]), call["mask"]
-    if not call["q"].startswith("bf16") or q[-1] != 128 or mask["bool_mask"] or call["dropout_rate"]:
-        return False
-    if direction == "forward":
-        return mask["causal_mask"] == {"offset": 0, "window_size": None} and not call["logits_soft_cap"]
-    return mask["is_causal"] and not call["segment_ids"] and len(q) == 3 and q[1] == k[1] <= 8192
+_ALLOWED = {"v5e": 0.10, "v6e": 0.20}
 
 
-def _measurements(directory: Path, direction: str) -> Iterator[tuple[dict[str, Any], float]]:
-    """Yields the arguments of `forward` or `backward`, and the seconds measured."""
-    for key, timings in json.loads((directory / TABLES[direction][1]).read_text()).items():
-        call = json.loads(key)
-        for tiles, timing in timings.items() if timings and _in_sample(direction, call) else ():
-            job = {"q": _shape(call["q"]), "kv": _shape(call["k"]), "tiles": json.loads(tiles)}
-            if direction == "forward":
-                job["residuals"] = call["return_residuals"]
-            yield job, statistics.median(timing["evaluation_times_ms"]) / 1e3
+def _kept(folder: Path | None, name: str, replay: Callable[[], Replayed]) -> Replayed:
+    if folder is None:
+        return replay()
+    if not (path := folder / f"{name}.pickle").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(pickle.dumps(replay()))
+    return pickle.loads(path.read_bytes())
 
 
-def _kernel(length: int, tiles: dict[str, Any], **options: Any) -> Any:
-    from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
-    from tokamax._src.ops.splash_attention import splash_attention_mask as masks
+def against_hardware(kept: Replayer) -> None:
+    from benchmarks.model import hardware
 
-    layouts = {name: splash.QKVLayout(value) for name, value in tiles.items() if name.endswith("_layout")}
-    config = dataclasses.replace(splash.SplashConfig.get_default(), **{**tiles, **layouts})
-    return splash.make_splash_mha_single_device(masks.CausalMask((length, length)), config=config, **options)
-
-
-def forward(q: tuple, kv: tuple, tiles: dict[str, Any], residuals: bool) -> tuple[Any, tuple, dict]:
-    """tokamax's `dot_product_attention`, which takes [B, L, H, D] and transposes it."""
-    kernel = _kernel(q[1], tiles, save_residuals=residuals, downcast_smem_data=False)
-
-    def attend(q: Any, k: Any, v: Any) -> Any:
-        result = jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v)))
-        out, statistics = result if residuals else (result, None)
-        return out.swapaxes(1, 2), statistics
-
-    return attend, tuple(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (q, kv, kv)), {}
-
-
-def backward(q: tuple, kv: tuple, tiles: dict[str, Any]) -> tuple[Any, tuple, dict]:
-    """The backward alone, on [H, L, D], from the forward's output and log-sum-exp."""
-    from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
-
-    square = dict.fromkeys(("block_q", "block_kv", "block_kv_compute"), tiles["block_q_dkv"])
-    kernel = _kernel(q[1], {**tiles, **square})
-
-    def gradients(q: Any, k: Any, v: Any, out: Any, d_out: Any, lse: Any) -> Any:
-        saved = (q, k, v, None, None, out, lse * splash.LOG2E, kernel.dkv_mask_info, None)
-        return splash._splash_attention_bwd(**kernel.kwargs, res=saved, grads=d_out)[2:5]
-
-    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (q, kv, kv, q, q)]
-    return gradients, (*arrays, jax.ShapeDtypeStruct(q[:2], jnp.float32)), {}
+    timed, given, notes = list(hardware.measurements()), {}, []
+    print(f"{'hardware':<18}{'times':>6}{'median error':>14}{'90% within':>12}{'worst':>8}")
+    for chip in ("tpu7x", "v6e", "v5p"):  # the first has the paged times
+        own = {number: x for number, x in enumerate(timed) if x.chip == chip}
+        replays = [kept(f"hardware_{number}", functools.partial(hardware.replayed, x)) for number, x in own.items()]
+        sample = Sample(list(own.values()), replays)
+        predicted, rates = sample.held_out(given), sample.fit(given)
+        given = given or {name: getattr(rates, name) for name in OF_COPIES}
+        errors = np.abs(predicted / sample.measured - 1)
+        groups = {name: [x.direction == name for x in sample.timed] for name in ("forward", "backward", "paged")}
+        groups["only decodes"] = [hardware.only_decodes(x) for x in sample.timed]
+        for name, rows in groups.items():
+            if any(rows):
+                median, most, worst = np.quantile(errors[rows], [0.5, 0.9, 1])
+                print(f"{f'{chip} {name}':<18}{sum(rows):>6}{median:>14.1%}{most:>12.1%}{worst:>8.0%}", flush=True)
+        causal, plain = sample.mask_pairs()
+        real, shown = (np.mean(times[causal] / times[plain] - 1) for times in (sample.measured, predicted))
+        notes.append(f"{chip}: in {len(causal)} pairs of calls a mask costs {real:.1%}, and {shown:.1%} in the model")
+        fitted = ", ".join(f"{name}={rate:.3g}" for name, rate in rates._asdict().items())
+        is_current = np.allclose(rates, FITTED[chip], rtol=0.02)
+        notes.append(f"{chip}: {fitted}, {'as in' if is_current else 'WHICH DIFFER FROM'} rates.py")
+    print("", *notes, "", sep="\n")
 
 
-def check(directory: Path, direction: str) -> None:
-    chip = TABLES[direction][0]
-    jobs, measured = zip(*_measurements(directory, direction), strict=True)
-    print(f"{direction} on {chip}\n{'query':<22}{'lse':>5}{'measured ms':>13}{'modelled ms':>13}{'error':>8}")
-    errors = []
-    results = tpu_model.estimate_each(f"benchmarks.model.calibrate:{direction}", chip, jobs)
-    for job, seconds, result in zip(jobs, measured, results, strict=True):
-        if isinstance(result, CompileError):
-            raise result
-        errors.append(result.seconds / seconds - 1)
-        lse = "yes" if job.get("residuals") else ""
-        print(f"{job['q']!s:<22}{lse:>5}{seconds * 1e3:>13.3f}{result.seconds * 1e3:>13.3f}{errors[-1]:>+8.1%}")
-    typical = statistics.median(map(abs, errors))
-    print(f"{len(errors)} times: median error {typical:.1%}, from {min(errors):+.1%} to {max(errors):+.1%}\n")
+def _replay(who: str, name: str, chip: str) -> Replayed:
+    case = ALL_CASES[name]
+    if who == "ours":
+        return estimate.record(*tpu_ours.call(case), chip).replayed
+    return tpu_model.replayed(*tpu_peers.build(who, case, tpu_peers.WINNERS[who, chip][name])[:2], chip)
+
+
+def _recorded() -> Iterator[tuple[str, str, str, float]]:
+    """(whose, case, chip, microseconds of the whole call)."""
+    for name, row in compiler_times.OF_MASKS.items():
+        for column, times in zip(compiler_times.COLUMNS, row, strict=True):
+            for chip, time in zip(_ALLOWED, times, strict=True):
+                yield column, name, chip, time * ALL_CASES[name].batch * ALL_CASES[name].heads
+    for (name, chip), parts in compiler_times.OF_REAL_SHAPES.items():
+        yield "ours, real shapes", name, chip, sum(parts)
+
+
+def against_the_compiler(kept: Replayer) -> None:
+    @functools.cache
+    def modelled_us(who: str, name: str, chip: str) -> float:
+        replayed = kept(f"{who}_{name}_{chip}", functools.partial(_replay, who, name, chip))
+        return timing.Counts(replayed, CHIPS[chip]).times().total * 1e6
+
+    errors: dict[Any, dict[str, float]] = {}
+    for column, name, chip, time in _recorded():
+        errors.setdefault((chip, column), {})[name] = modelled_us(column.split(",")[0], name, chip) / time - 1
+    for (chip, column), own in sorted(errors.items()):
+        within = sum(abs(error) <= _ALLOWED[chip] for error in own.values())
+        print(f"the compiler's times on {chip}, {column}: {within} of {len(own)} within {_ALLOWED[chip]:.0%}")
+        print("    " + ", ".join(f"{name} {error:+.0%}" for name, error in own.items()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=TABLES, help="check one pass")
+    parser.add_argument("--only", choices=("hardware", "compiler"))
+    parser.add_argument(
+        "--keep", type=Path, help="a folder of your own for the replays, as pickles; a rerun reads them"
+    )
     options = parser.parse_args()
-    package = importlib.util.find_spec("tokamax")
-    if package is None or package.origin is None:
-        sys.exit("tokamax is not installed; it needs Python 3.12 and the newest JAX: pip install tokamax")
-    for direction in [options.only] if options.only else TABLES:
-        check(Path(package.origin).parent / "data" / "autotuning", direction)
+    if importlib.util.find_spec("tokamax") is None:
+        sys.exit("tokamax is not installed; it needs Python 3.12 and the newest JAX: pip install tokamax==0.0.18")
+    kept = functools.partial(_kept, options.keep)
+    if options.only != "compiler":
+        against_hardware(kept)
+    if options.only != "hardware":
+        against_the_compiler(kept)
 
 
 if __name__ == "__main__":

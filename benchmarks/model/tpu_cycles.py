@@ -3,7 +3,7 @@
 libtpu compiles for a named chip on any Linux host and can dump its VLIW schedule.
 This module reads the schedule *before* idle bundles are folded into delay fields,
 where one bundle is one cycle. Waits on DMAs are not in it, so counts are lower
-bounds on run time; `pipeline_seconds` adds a model of HBM traffic.
+bounds on run time; `tpu_model` adds the traffic to and from HBM.
 """
 
 from __future__ import annotations
@@ -23,25 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Chip:
-    """One TensorCore. The clock is derived from the published bf16 peak."""
-
-    topology: str
-    clock_hz: float
-    hbm_bytes_per_s: float
-
-
-DMA_LATENCY_S = 270e-9
-
-CHIPS = {
-    "v4": Chip("v4:2x2x1", 1.05e9, 615e9),
-    "v5e": Chip("v5e:2x2", 1.5e9, 820e9),
-    "v5p": Chip("v5p:2x2x1", 1.75e9, 1230e9),
-    "v6e": Chip("v6e:2x2", 1.75e9, 1640e9),
-    "tpu7x": Chip("tpu7x:2x2x1", 2.2e9, 3700e9),
-}
+TOPOLOGIES = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
 
 
 @dataclass
@@ -204,7 +186,7 @@ def _worker(directory: Path) -> None:
     for index, kwargs in cases:
         try:
             fn, args, *options = build(**kwargs)
-            hlo = _compile(fn, args, CHIPS[chip].topology, *options)
+            hlo = _compile(fn, args, TOPOLOGIES[chip], *options)
             (dump / "optimized.hlo").write_text(hlo)
             result = read(Compilation(fn, args, chip, hlo, dump))
         except Exception:  # reported to the parent
@@ -275,28 +257,6 @@ def sweep(
                     break
                 results.append(pickle.loads((out / "result").read_bytes()))
         return results
-
-
-def pipeline_seconds(
-    chip: str,
-    cycles: Sequence[float],
-    bytes_in: Sequence[float],
-    bytes_out: Sequence[float],
-    dma_latency_s: float = DMA_LATENCY_S,
-) -> float:
-    """Estimates a double-buffered grid from per-step cycles and block traffic.
-
-    Step i overlaps the fetch for step i + 1 and the write-back of step i - 1. The
-    default latency is fitted to the Pallas matmul tutorial's v5e time for 128 tiles.
-    """
-    spec = CHIPS[chip]
-
-    def dma(size: float) -> float:
-        return dma_latency_s + size / spec.hbm_bytes_per_s if size else 0.0
-
-    steps = zip(cycles, [*bytes_in[1:], 0], [0, *bytes_out[:-1]], strict=True)
-    body = sum(max(c / spec.clock_hz, dma(i + o)) for c, i, o in steps)
-    return dma(bytes_in[0]) + body + dma(bytes_out[-1])
 
 
 def format_kernel(name: str, root: Region) -> str:

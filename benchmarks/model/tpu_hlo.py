@@ -13,7 +13,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from benchmarks.model.tpu_cycles import CHIPS, Region
+from benchmarks.model.tpu_cycles import Region
+from jax_kernels.model.rates import CORES
 
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?$")
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{$")
@@ -122,7 +123,7 @@ def price(
     module: Mapping[str, Computation], schedules: Mapping[str, Region], chip: str, name: str = "ENTRY"
 ) -> Iterator[tuple[str, float]]:
     """Yields each op's name and seconds."""
-    spec, scope = CHIPS[chip], module[name]
+    spec, scope = CORES[chip], module[name]
     # The compiler schedules only one of several equal ops, and names that one only for fusions.
     equals = {_likeness(op, scope): op.name for op in scope.values() if op.name in schedules and op.opcode != "fusion"}
     for op in scope.values():

@@ -1,13 +1,12 @@
-"""Modelled TPU time of any JAX function with Pallas kernels in it, from one compile and no TPU.
+"""The time of any JAX function with Pallas kernels in it by the compiler's schedule. It needs libtpu, and no TPU.
 
     python -m benchmarks.model.tpu_model kernels.py:build --chip v6e --kwargs '{"block": 512}'
 
 `build(**kwargs)` returns `(fn, args)`: a jittable function and a tuple of pytrees of arrays or
 `jax.ShapeDtypeStruct`s. A third item, if any, is a dict of compiler options.
 
-`tpu_cycles` gives the cycles of each region of a kernel, `tpu_trace` how often each runs and what is copied at
-every grid step, and `tpu_hlo` the cost of the ops between kernels. Ours and the peers' functions go through the
-same code. Times are for one TensorCore.
+`tpu_cycles` gives the cycles of each region of a kernel, the replay of `jax_kernels.model` how often each runs and
+what is copied meanwhile, and `tpu_hlo` the cost of the ops between kernels. Times are for one TensorCore.
 """
 
 from __future__ import annotations
@@ -15,12 +14,13 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
+import itertools
 import json
 import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,11 @@ import jax.export
 import numpy as np
 
 from benchmarks.model import tpu_cycles, tpu_hlo
-from benchmarks.model.tpu_cycles import CHIPS, Compilation, CompileError, Region
-from benchmarks.model.tpu_trace import Branch, Launch, trace
+from benchmarks.model.tpu_cycles import Compilation, CompileError, Region
+from jax_kernels.model import program, timing, work
+from jax_kernels.model.kernel import Branch, KernelRun
+from jax_kernels.model.rates import CORES, RATES
+from jax_kernels.target import CHIPS, Target
 from torch_bsattn._transports import isolation
 
 
@@ -62,7 +65,7 @@ class Estimate:
 _MISMATCH = 1e3  # the cost of leaving a matmul unpaired
 
 
-def _pair_regions(body: Branch, top: Region) -> dict[int, Branch]:
+def _pair_regions(launch: KernelRun, top: Region, chip: str) -> dict[int, Branch]:
     """Pairs the source's branches with the compiled regions, by the id of the region.
 
     The compiler keeps their order and nesting, but it predicates short branches away and adds regions of its
@@ -74,8 +77,17 @@ def _pair_regions(body: Branch, top: Region) -> dict[int, Branch]:
         nodes.update((id(child), child) for child in children)
         return tuple(map(id, children))
 
+    def own_work(branch: Branch) -> work.Work:
+        return work.of_code((x for number in branch.stretches for x in launch.code[number].items()), CHIPS[chip])
+
     def branch_size(branch: Branch) -> float:
-        return math.log(4 + sum(branch.registers.values()) / 2)
+        own = own_work(branch)
+        return math.log(4 + (own.passes + own.vector + own.special + own.shuffles + own.memory) / 2)
+
+    def children(branch: Branch) -> tuple[int, ...]:
+        """In the order of the code, which has a condition's arms backwards."""
+        runs = itertools.groupby(branch.children, lambda child: child.condition or id(child))
+        return ids([arm for _, arms in runs for arm in list(arms)[::-1] if len(arm.stretches) > 1 or arm.children])
 
     def region_size(region: Region) -> float:
         return math.log(4 + max(busy for unit, busy in region.busy.items() if unit != "SALU"))
@@ -90,54 +102,60 @@ def _pair_regions(body: Branch, top: Region) -> dict[int, Branch]:
             options.append((cost + unpaired + _MISMATCH * ("matmul" in region.ops), pairs))
         if branches:
             branch = nodes[branches[0]]
-            cost, pairs = align(ids(branch.children.values()) + branches[1:], regions)
-            options.append((cost + branch_size(branch) - 1 + _MISMATCH * branch.has_matmul, pairs))
+            cost, pairs = align(children(branch) + branches[1:], regions)
+            options.append((cost + branch_size(branch) - 1 + _MISMATCH * bool(own_work(branch).products), pairs))
         if branches and regions and branch.kind in (region.kind, "kernel"):
-            inner = align(ids(branch.children.values()), ids(region.children))
+            inner = align(children(branch), ids(region.children))
             rest = align(branches[1:], regions[1:])
             cost = abs(branch_size(branch) - region_size(region)) / 2
-            cost += _MISMATCH * (branch.has_matmul != ("matmul" in region.ops))
+            cost += _MISMATCH * (bool(own_work(branch).products) != ("matmul" in region.ops))
             options.append((cost + inner[0] + rest[0], ((regions[0], branch), *inner[1], *rest[1])))
         return min(options, key=lambda option: option[0], default=(0.0, ()))
 
-    cost, pairs = align(ids([body]), ids([top]))
+    cost, pairs = align(ids([launch.body]), ids([top]))
     if cost >= _MISMATCH:
         raise ValueError("the compiled kernel's matmul regions do not correspond to its source's branches")
     return dict(pairs)
 
 
-def price_launch(launch: Launch, root: Region, chip: str) -> KernelTime:
-    spec, steps = CHIPS[chip], len(launch.bytes_in)
+def price_launch(launch: KernelRun, root: Region, chip: str) -> KernelTime:
     loops = [region for _, region in root.walk() if region.kind == "loop"]
     grid = max(loops, key=lambda r: r.stop - r.start) if launch.has_grid_loop and loops else root
-    branches = _pair_regions(launch.body, grid)
-    cycles, runs = np.zeros(steps), {}
+    branches = {id(grid): launch.body} | _pair_regions(launch, grid, chip)
+    cycles, runs, times = np.zeros(len(launch.code)), {}, np.zeros(len(launch.code), int)
+    for stage, count in launch.cores[0].items():
+        for stretch, own in stage.runs:
+            times[stretch] += count * own
 
-    def charge(region: Region, count: np.ndarray) -> None:
-        """A region of the compiler's own runs as often as the one around it."""
-        if region is grid:
-            count = launch.body.runs
-        if id(region) in branches:
-            count = branches[id(region)].runs
-        cycles[:] += count * region.cycles
-        runs[region.start, region.stop] = int(count.sum())
-        for child in region.children:
-            charge(child, count)
+    def charge(region: Region, stretch: int | None) -> int:
+        """A region of the compiler's own runs as often as the one around it. Gives the cycles outside the grid."""
+        stretch = branches[id(region)].stretches[0] if id(region) in branches else stretch
+        runs[region.start, region.stop] = 1 if stretch is None else int(times[stretch])
+        if stretch is not None:
+            cycles[stretch] += region.cycles
+        return region.cycles * (stretch is None) + sum(charge(child, stretch) for child in region.children)
 
-    charge(root, np.arange(steps) == 0)
-    traffic = launch.bytes_in.tolist(), launch.bytes_out.tolist()
-    seconds = tpu_cycles.pipeline_seconds(chip, cycles.tolist(), *traffic) if steps else 0.0
-    waited = launch.bytes_waited
-    seconds += waited.sum() / spec.hbm_bytes_per_s + np.count_nonzero(waited) * tpu_cycles.DMA_LATENCY_S
-    moved = float((launch.bytes_in + launch.bytes_out + waited).sum())
-    return KernelTime(launch.name, steps, float(seconds), cycles.sum() / spec.clock_hz, moved, root, runs)
+    once, clock = charge(root, None), CORES[chip].clock_hz
+    counts = timing.Counts(program.Replayed([launch]), replace(CHIPS[chip], cores=1))
+    seconds = counts.times(RATES[chip]._replace(restart=0, copy_share=1), cycles).total + once / clock
+    computing = (cycles @ times + once) / clock
+    return KernelTime(launch.name, launch.steps, seconds, computing, float(counts.kernel_bytes[0]), root, runs)
 
 
-def estimate_program(program: Compilation) -> Estimate:
-    module = tpu_hlo.parse(program.hlo)
+def replayed(fn: Any, args: Sequence[Any], chip: str, cores: int | None = None) -> program.Replayed:
+    """What `fn(*args)` does on a chip. `timing.Counts` prices that with no compiler."""
+    with isolation.tracing(Target("tpu", CHIPS[chip])):
+        traced = jax.make_jaxpr(fn)(*args)
+    arrays = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in jax.tree.leaves(args)]
+    with isolation.tracing():
+        return program.replay(traced, arrays.__getitem__, replace(CHIPS[chip], cores=cores or CHIPS[chip].cores))
+
+
+def estimate_program(compiled: Compilation) -> Estimate:
+    module = tpu_hlo.parse(compiled.hlo)
     ops = {op.name: op for computation in module.values() for op in computation.values()}
     kernels, schedules = {}, {}
-    for name, is_pallas, listing, table in tpu_cycles.read_dump(program.dump):
+    for name, is_pallas, listing, table in tpu_cycles.read_dump(compiled.dump):
         try:
             (kernels if is_pallas else schedules)[name] = tpu_cycles.parse_schedule(listing, table)
         except ValueError:
@@ -145,16 +163,16 @@ def estimate_program(program: Compilation) -> Estimate:
                 raise
 
     times, used = [], dict.fromkeys(kernels, 0)
-    for launch in trace(program.fn, program.args):
+    for launch in replayed(compiled.fn, compiled.args, compiled.chip, cores=1).kernels:
         candidates = [name for name in kernels if ops[name].shapes == launch.result_shapes]
         if not candidates:
             raise ValueError(f"kernel {launch.name} is not in the compiled program; return its results")
         name = min(candidates, key=lambda name: (launch.name not in name, used[name]))
         used[name] += 1
-        times.append(price_launch(launch, kernels[name], program.chip))
+        times.append(price_launch(launch, kernels[name], compiled.chip))
     if unpriced := [name for name, count in used.items() if not count]:
         raise ValueError(f"the compiled kernels {unpriced} match no launch in the traced function")
-    return Estimate(times, list(tpu_hlo.price(module, schedules, program.chip)))
+    return Estimate(times, list(tpu_hlo.price(module, schedules, compiled.chip)))
 
 
 def estimate_each(

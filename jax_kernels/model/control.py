@@ -51,8 +51,8 @@ class Walker:
     def launch(self, node: Node) -> Action:
         raise NotImplementedError
 
-    def compile(self, body: Body, kind: str = "") -> Action:
-        """`kind` is "cond" for an arm, and "loop" for a turn."""
+    def compile(self, body: Body, owner: Node | None = None) -> Action:
+        """`owner` is the node of which the body is an arm or a turn."""
         actions: list[Action] = []
         for is_control, nodes in itertools.groupby(body.nodes, lambda node: node.name in graph.CONTROL):
             if is_control:
@@ -78,7 +78,7 @@ class Walker:
 
     def cond(self, node: Node) -> Action:
         index = node.inputs[0]
-        arms = [(self.compile(arm, "cond"), self.assign(node.outputs, arm.outputs)) for arm in node.bodies]
+        arms = [(self.compile(arm, node), self.assign(node.outputs, arm.outputs)) for arm in node.bodies]
 
         def choose() -> None:
             if index.now is None:  # every arm is charged
@@ -95,7 +95,7 @@ class Walker:
 
     def _while(self, node: Node) -> Action:
         carry, (more,) = node.bodies[0].inputs, node.bodies[0].outputs
-        test, turn = self.compile(node.bodies[0]), self.compile(node.bodies[1], "loop")
+        test, turn = self.compile(node.bodies[0]), self.compile(node.bodies[1], node)
         begin, finish = self.assign(carry, node.first), self.assign(node.outputs, carry)
         advance = self.assign(carry, node.bodies[1].outputs)
 
@@ -112,7 +112,7 @@ class Walker:
 
     def _scan(self, node: Node) -> Action:
         (body,), count = node.bodies, graph.carried(node)
-        carry, turn = body.inputs[:count], self.compile(body, "loop")
+        carry, turn = body.inputs[:count], self.compile(body, node)
         begin, advance = self.assign(carry, node.first), self.assign(carry, body.outputs)
         finish = self.assign(node.outputs, carry)
         sliced = [pair for pair in zip(body.inputs[count:], node.first[count:], strict=True) if pair[0] in self.needed]

@@ -26,7 +26,8 @@ from jax_kernels.model.operations import Describer, Operation
 class Branch:
     """A kernel's body, one arm of a condition in it, or the body of a loop in it."""
 
-    kind: str  # "kernel", "cond" or "loop"
+    kind: str  # "kernel", "if" or "loop"
+    condition: int = 0  # equal for the arms of one
     stretches: list[int] = field(default_factory=list)  # of its own straight code; the first is empty
     children: list[Branch] = field(default_factory=list)
 
@@ -90,7 +91,7 @@ class KernelWalker(control.Walker):
         self._timeline = Timeline()
         (kernel, maps), layout = node.bodies, node.params["grid_mapping"]
         self._branch = Branch("")
-        self._body, self._maps = self.compile(kernel, "kernel"), self.compile(maps)
+        self._body, self._maps = self.compile(kernel, node), self.compile(maps)
         self._operands = node.inputs[layout.num_dynamic_grid_bounds :]
         tables, corners = layout.num_index_operands, iter(maps.outputs)
         parts = zip(layout.block_mappings, kernel.inputs[tables:], self._operands[tables:] + node.outputs, strict=False)
@@ -110,10 +111,11 @@ class KernelWalker(control.Walker):
     def _is_needed_store(self, node: Node) -> bool:
         return node.name in ("swap", "addupdate") and node.inputs[0] in self.needed
 
-    def compile(self, body: graph.Body, kind: str = "") -> Action:
-        if not kind:
+    def compile(self, body: graph.Body, owner: Node | None = None) -> Action:
+        if owner is None:
             return super().compile(body)
-        outer, self._branch = self._branch, Branch(kind)
+        kind = {"pallas_call": "kernel", "cond": "if"}.get(owner.name, "loop")
+        outer, self._branch = self._branch, Branch(kind, id(owner) if kind == "if" else 0)
         outer.children.append(self._branch)
         count, run = self._counter(collections.Counter()), super().compile(body)
         self._branch = outer

@@ -26,13 +26,7 @@ class Replayed:
     read: list[int] = field(default_factory=list)  # the numbers of the arguments whose values mattered
 
 
-def replay(fn: Callable[..., Any], arguments: Sequence[Any], chip: Chip) -> Replayed:
-    """Of `fn(*arguments)`. Those that decide the schedule must be arrays; the others may be shapes."""
-    leaves = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in jax.tree.leaves(arguments)]
-    return replay_traced(jax.make_jaxpr(fn)(*arguments), leaves.__getitem__, chip)
-
-
-def replay_traced(traced: Any, argument: Callable[[int], Any], chip: Chip) -> Replayed:
+def replay(traced: Any, argument: Callable[[int], Any], chip: Chip) -> Replayed:
     """Of a closed jaxpr. `argument(n)` gives an array, or None, and is asked only for what decides the schedule."""
     body = graph.read(traced)
     walker = _ProgramWalker(body, chip)
@@ -61,7 +55,7 @@ class _ProgramWalker(control.Walker):
             for value in (x for inner in node.bodies for x in inner.outputs):
                 self._users[value].add(None)
 
-    def compile(self, body: Body, kind: str = "") -> Action:
+    def compile(self, body: Body, owner: Node | None = None) -> Action:
         run = super().compile(body)
 
         def counted() -> None:

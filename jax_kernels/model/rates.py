@@ -23,7 +23,6 @@ class FittedRates(NamedTuple):
     # Only tpu7x has times that show these, so the other chips take its values.
     copy_share: float = 0.9  # of HBM's bandwidth, which a kernel's copies reach
     copy: float = 10  # cycles to start a copy by hand
-    weights: float = 8  # cycles to load a tile into a matrix unit, beside the products
 
 
 CORES = {

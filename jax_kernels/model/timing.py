@@ -83,7 +83,7 @@ class Counts:
 
     def _unit_cycles(self, code: Work, rates: FittedRates) -> np.ndarray:
         """In the order of `UNITS`. A cycle has room for three loads or stores, and for two scalar operations."""
-        matrix = np.maximum(code.passes * PASS_CYCLES, code.weights * rates.weights)
+        matrix = np.maximum(code.passes, code.weights) * PASS_CYCLES
         scalar = code.scalar / 2 + code.copies * rates.copy + code.lookups * LOOKUP_CYCLES
         return np.array(
             [matrix, code.vector / self._core.vector_slots, code.special, code.shuffles, code.memory / 3, scalar]

@@ -19,7 +19,7 @@ class Work(NamedTuple):
     """A register holds 8 rows of 128 words. Each field is a number, or an array of them."""
 
     passes: Any = 0  # of 8 rows through one matrix unit
-    weights: Any = 0  # tiles loaded into a matrix unit
+    weights: Any = 0  # passes that load a matrix unit, 16 rows at a time, beside the others
     vector: Any = 0  # operations on one register
     selects: Any = 0  # those of them that apply a mask
     special: Any = 0  # likewise, of exp, log, reciprocals and their kin
@@ -72,7 +72,7 @@ def _product(operation: Operation, chip: Chip) -> Work:
     is_turned = left and summed == (len(batched),) and len(left) > len(batched) + 1
     return Work(
         passes=tiles * ceil_div(rows, SUBLANES),
-        weights=tiles,
+        weights=tiles * width / 16,
         vector=(ceil_div(depth, width) - 1) * _registers(operation.shape),
         shuffles=_registers(left, _itemsize(left_type)) if is_turned else 0,
         products=1,

@@ -12,10 +12,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from benchmarks import matmul
-from benchmarks.cases import CASES
+from benchmarks.cases import ALL_CASES, CASES
 from benchmarks.contenders import tpu_peers
 from benchmarks.contenders.tpu_peer_configs import WINNERS, Config
-from benchmarks.model import tpu_hlo, tpu_model, tpu_trace
+from benchmarks.model import tpu_hlo, tpu_model
+from benchmarks.model.tpu_cycles import Region
 
 TILE_BYTES = 256 * 256 * 4
 
@@ -47,19 +48,25 @@ def looping_kernel(trips=(3, 0, 5, 1)):
     return fn, (2 * np.array(trips, np.int32), jax.ShapeDtypeStruct((512, 256), jnp.float32))
 
 
-def test_the_trace_counts_trips_branches_and_copies():
-    (launch,) = tpu_trace.trace(*looping_kernel())
-    loop, branch = launch.body.children.values()
-    assert (loop.runs.tolist(), loop.has_matmul) == ([3, 0, 5, 1], True)
-    assert (branch.runs.tolist(), branch.has_matmul) == ([0, 0, 1, 0], False)
-    assert launch.bytes_in.tolist() == [TILE_BYTES, 0, TILE_BYTES, 0]
-    assert launch.bytes_out.tolist() == [TILE_BYTES] * 4
+def test_the_compilers_regions_are_charged_for_their_runs():
+    """A schedule as libtpu would write it: a prologue, and a loop over the grid with the kernel's two branches."""
+
+    def region(kind, start, cycles, ops=(), children=()):
+        return Region(kind, start, start + cycles, cycles, {"VALU": cycles / 2}, dict.fromkeys(ops, 1), list(children))
+
+    loop, branch = region("loop", 100, 1000, ["matmul"]), region("if", 2000, 64)
+    grid = Region("loop", 10, 3000, 200, {"VALU": 50}, {}, [loop, branch])
+    (launch,) = tpu_model.replayed(*looping_kernel(), "v5e").kernels
+    priced = tpu_model.price_launch(launch, region("kernel", 0, 10, children=[grid]), "v5e")
+    assert [priced.runs[x.start, x.stop] for x in (grid, loop, branch)] == [4, 9, 1]
+    assert priced.seconds > priced.compute_seconds == pytest.approx((10 + 4 * 200 + 9 * 1000 + 64) / 1.5e9)
+    assert priced.hbm_bytes == 6 * TILE_BYTES + 512  # and the table's row
 
 
 def test_a_schedule_given_only_as_a_shape_is_refused():
     fn, (_, x) = looping_kernel()
-    with pytest.raises(ValueError, match="did not supply"):
-        tpu_trace.trace(fn, (jax.ShapeDtypeStruct((4,), jnp.int32), x))
+    with pytest.raises(ValueError, match="values were not given"):
+        tpu_model.replayed(fn, (jax.ShapeDtypeStruct((4,), jnp.int32), x), "v5e")
 
 
 def test_an_array_is_charged_with_its_padding():
@@ -97,17 +104,22 @@ def test_the_plain_matmul_is_a_matmul():
 
 def dense_mask(case):
     position = np.arange(case.length)
-    mask = case.attends(position[:, None], position)[None]
+    if case.padded:
+        return np.broadcast_to(case.real_keys[:, None], (case.batch, case.length, case.length))
+    mask = case.attends(position[-case.q_shape[2] :, None], position)
+    mask = mask if case.blocks_per_head else mask[None]
     return mask & (case.document_ids[:, :, None] == case.document_ids[:, None]) if case.documents else mask
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_a_case_has_one_meaning(name):
-    case = dataclasses.replace(CASES[name], length=2048, batch=min(CASES[name].batch, 2))
-    ours = case.mask().to_dense(case.batch, 1, case.length, case.length)[:, 0].numpy()
+    case = ALL_CASES[name]
+    heads = 2 if case.blocks_per_head else 1
+    case = dataclasses.replace(case, length=2048, batch=2 if case.documents or case.padded else 1, heads=heads)
+    ours = case.mask().to_dense(case.batch, heads, case.q_shape[2], case.length).flatten(0, 1).numpy()
     assert np.array_equal(ours, dense_mask(case))
-    assert case.pairs == ours.sum() / case.batch
-    assert all(name in winners for winners in WINNERS.values())
+    assert case.pairs == ours.sum() / len(ours)
+    assert case.decodes or all(name in winners for winners in WINNERS.values())
 
 
 @pytest.mark.parametrize("name", ["window_global_16k", "random128_16k"])

@@ -84,7 +84,7 @@ class _Program:
         with isolation.tracing(target):
             traced = jax.make_jaxpr(self._run)(*shapes)
         with isolation.running(), isolation.tracing():
-            found = Recorded(program.replay_traced(traced, lambda at: self.value(numbers[at]), target.chip))
+            found = Recorded(program.replay(traced, lambda at: self.value(numbers[at]), target.chip))
             found.demands = list(self._demands())
         if self._calls[0].fn is attention.forward:
             found.attended_pairs = found.demands[0].pairs
