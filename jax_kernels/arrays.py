@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 Array = Any  # NumPy's, JAX's or a kernel's reference; in a record, torch's too
 
@@ -29,3 +31,17 @@ def bytes_of(*arrays: Any) -> int:
 
 def ceil_div(size: Any, step: int) -> Any:
     return (size + step - 1) // step
+
+
+def changed_if(condition: Array, change: Callable[..., Any], state: Any, *others: Any) -> Any:
+    """`change(state, *others) if condition else state`, for a condition that is rare.
+
+    It is a loop of one turn or none, because XLA may copy what a `cond` passes through. The barrier keeps the compiler
+    from lifting the work out of that loop.
+    """
+
+    def turn(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        is_due, given = lax.optimization_barrier((carry[0], others))
+        return ~is_due, change(carry[1], *given)
+
+    return lax.while_loop(lambda carry: carry[0], turn, (condition, state))[1]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jax_kernels.arrays import Array
+from jax_kernels.expr.faults import Fault
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.target import Target
@@ -74,4 +75,5 @@ class Problem:
     target: Target
     hides_no_key: bool = False  # known of the whole problem, of which this is a shard
     learned: tuple[int, ...] = ()  # the tables of the scope whose gradients the backward gives
+    faults: tuple[Fault, ...] = ()  # the forward gives NaN to their queries
     lists: Lists | None = None  # a pair must also be in these; only for the xla backend's `lists`

@@ -157,7 +157,7 @@ def _call(kernel: Callable[..., Any], product: kernels.Product, *tensors: Tensor
     return _transports.call(kernel, product, [x.to(stored) if x.dtype == said else x for x in tensors])[0].to(said)
 
 
-@torch.library.custom_op("torch_bsattn::block_sparse_matmul", mutates_args=())
+@_transports.operator("block_sparse_matmul")
 def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_rows: int, backend: str) -> Tensor:
     product = kernels.Product(backend, (num_rows, dense.shape[0]), (blocks.shape[1], blocks.shape[2]))
     rows, cols = _narrow_coordinates(rows, cols, product)
@@ -166,7 +166,7 @@ def _multiply(blocks: Tensor, rows: Tensor, cols: Tensor, dense: Tensor, num_row
     return _call(kernels.multiply, product, blocks, rows, cols, dense)
 
 
-@torch.library.custom_op("torch_bsattn::sampled_block_matmul", mutates_args=())
+@_transports.operator("sampled_block_matmul")
 def _sample(left: Tensor, right: Tensor, rows: Tensor, cols: Tensor, height: int, width: int, backend: str) -> Tensor:
     """Blocks of `left @ right.T`."""
     product = kernels.Product(backend, (left.shape[0], right.shape[0]), (height, width))

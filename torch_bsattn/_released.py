@@ -1,6 +1,7 @@
 """Opens what earlier releases stored. Every old name and every migration is here, and none may ever go.
 
-Format 1 is that of release 0.1.0: pickled modules and masks, and programs from `torch.export`.
+Format 1 is that of release 0.1.0: pickled modules and masks, and programs from `torch.export`. Format 2 is that of
+release 0.2.0.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from jax_kernels.records import Inputs, Results
 from torch_bsattn import _mask
 from torch_bsattn._attention import operators
 from torch_bsattn._attention.module import BlockSparseAttention
-from torch_bsattn._mask import syntax
+from torch_bsattn._mask import syntax, topk
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._mask.operands import Operand
 from torch_bsattn._offline.check_tpu import Report
@@ -113,3 +114,20 @@ torch.library.define(
 )
 torch.library.impl("torch_bsattn::attention", "CompositeImplicitAutograd", _attention)
 torch.library.register_vmap("torch_bsattn::attention", _attention_by_example)
+
+
+def _best_blocks(
+    query: Tensor, key: Tensor, k: int, block_size: int, causal: bool,
+    per_token: bool = False, pool: str = "mean", per_group: bool = False,
+) -> Tensor:  # fmt: skip
+    """In formats 1 and 2, `topk_blocks` chose without the rest of its mask."""
+    rule = json.dumps([k, block_size, per_token, causal, pool, per_group])
+    return topk.choose([query, key], rule, syntax.TRUE, 1, True, "", query.shape[1], query.shape[2])[1].long()  # type: ignore[no-any-return]
+
+
+torch.library.define(
+    "torch_bsattn::best_blocks",
+    "(Tensor query, Tensor key, SymInt k, SymInt block_size, bool causal, bool per_token=False, str pool='mean', "
+    "bool per_group=False) -> Tensor",
+)
+torch.library.impl("torch_bsattn::best_blocks", "CompositeImplicitAutograd", _best_blocks)

@@ -56,12 +56,12 @@ def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:
             f"global_tokens' tensor has dtype {count_or_bool_tensor.dtype} but must be bool, a flag for each token; "
             "pass a count as an int, and positions as `torch.isin(torch.arange(length), positions)`."
         )
-    flags = _per_token("global_tokens' tensor", count_or_bool_tensor, "bool")
-    either = _apply("or", _token(flags, _Q, 0), _token(flags, _KV, 0))
+    flags = _operands.per_token("global_tokens' tensor", count_or_bool_tensor, "bool")
+    either = _apply("or", _operands.token(flags, _Q, 0), _operands.token(flags, _KV, 0))
     return _Mask(
         "global_tokens(flags)",
         _syntax.spans(_syntax.size(0, -1), either),
-        (_Operand(flags, "global_tokens' tensor", _axes(flags, "both")),),
+        (_Operand(flags, "global_tokens' tensor", _operands.token_axes(flags, "both")),),
     )
 
 
@@ -70,29 +70,15 @@ def documents(ids: _torch.Tensor, kv_ids: _torch.Tensor | None = None) -> _Mask:
 
     For cross-attention, `kv_ids` gives the keys their own.
     """
-    ids = _per_token("documents' ids", ids, "integer")
-    keys = ids if kv_ids is None else _per_token("documents' kv_ids", kv_ids, "integer")
-    wide = ids.dtype == _torch.int64 or keys.dtype == _torch.int64
-    convert = "two words" if wide else "one word"
-    operands: tuple[_Operand, ...] = (
-        _Operand(ids, "documents' ids", _axes(ids, "both" if kv_ids is None else "q"), convert),
-    )
-    if kv_ids is not None:
-        operands += (_Operand(keys, "documents' kv_ids", _axes(keys, "kv"), convert),)
-
-    def same(word: int) -> str:
-        return _apply("eq", _token(ids, _Q, 0, word), _token(keys, _KV, len(operands) - 1, word))
-
-    equal = _apply("and", same(0), same(1)) if wide else same(0)
     label = "documents(ids)" if kv_ids is None else "documents(ids, kv_ids)"
-    return _Mask(label, _syntax.spans(_syntax.size(0, -1), equal), operands)
+    return _Mask(label, *_operands.same_ids("documents'", ids, kv_ids))
 
 
 def key_padding(valid: _torch.Tensor) -> _Mask:
     """Only keys that are True in `valid`, a bool [B, Lkv] or [Lkv]."""
-    valid = _per_token("key_padding's valid", valid, "bool")
-    operand = _Operand(valid, "key_padding's valid", _axes(valid, "kv"))
-    return _Mask("key_padding(valid)", _token(valid, _KV, 0), (operand,))
+    valid = _operands.per_token("key_padding's valid", valid, "bool")
+    operand = _Operand(valid, "key_padding's valid", _operands.token_axes(valid, "kv"))
+    return _Mask("key_padding(valid)", _operands.token(valid, _KV, 0), (operand,))
 
 
 def from_blocks(layout: _torch.Tensor, block_size: int | tuple[int, int]) -> _Mask:
@@ -136,16 +122,17 @@ def topk_blocks(
     A key block's score is the mean, or with `pool="max"` the largest, of its keys' products with the query block's
     mean query. With `causal`, the query block's first query stands for it instead, and only earlier blocks compete;
     and-ed with `causal()`, no output then depends on a later token. Each example and query head has its own choice,
-    or with `per_group`, the heads of a key head add up their scores and share one. The choice is made here, on the
-    tensors' device, and has no gradient.
+    or with `per_group`, the heads of a key head add up their scores and share one. The choice has no gradient.
+
+    It is made when the mask is used, and follows all that is and-ed with it: only the keys that a query may see count,
+    and a shift says where the queries lie.
     """
     k, sizes = _checks.integer("k", k), _checks.block_sizes(block_size)
     causal, per_group = _checks.flag("causal", causal), _checks.flag("per_group", per_group)
     bounded = min(sizes[0], _ENDLESS), min(sizes[1], _ENDLESS)
-    indices = _topk.best_blocks(query, key, k, bounded, causal, pool, per_group)
-    source, operand = _operands.listed_blocks(indices, "topk_blocks' routing", sizes, (query.shape[2], key.shape[2]))
+    source, operands = _topk.unrouted(query, key, min(k, _ENDLESS), bounded, causal, pool, per_group)
     options = (', pool="max"' if pool == "max" else "") + (", per_group=True" if per_group else "")
-    return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal}{options})", source, (operand,))
+    return _Mask(f"topk_blocks(query, key, {k}, block_size={block_size}, causal={causal}{options})", source, operands)
 
 
 def from_mask_mod(fn: _Callable[..., _torch.Tensor]) -> _Mask:
@@ -177,15 +164,3 @@ def bigbird(*, block_size: int, window_blocks: int, global_blocks: int, random_b
         f"random_blocks={random}, seed={seed})",
         _syntax.by_blocks(_syntax.bigbird(*counts, seed), 2, (block_size, block_size)),
     )
-
-
-def _per_token(name: str, value: object, kind: str) -> _torch.Tensor:
-    return _checks.tensor(name, value, kind, (1, 2), "[length] or [batch, length]")
-
-
-def _axes(per_token: _torch.Tensor, side: str) -> tuple[str, ...]:
-    return ("batch", side)[2 - per_token.dim() :]
-
-
-def _token(per_token: _torch.Tensor, side: str, operand: int, *leading: int) -> str:
-    return _syntax.take(operand, *leading, *(_syntax.B, side)[2 - per_token.dim() :])

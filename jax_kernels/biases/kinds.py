@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import numpy as np
 
 from jax_kernels.arrays import Array
 from jax_kernels.biases import sums
+from jax_kernels.expr import distances
 from jax_kernels.expr.nodes import Expr, apply, bare, rewrite
 from jax_kernels.expr.scope import Scope
 from jax_kernels.problem import Bias, Problem
@@ -92,7 +92,7 @@ def kind_of(node: Expr, problem: Problem) -> str | None:
         return node.side if is_whole and _is_learned(node, problem) else None
     if not node.is_take:
         return None
-    return "pair" if _is_a_view(node, problem.scope) else "distance" if _goes_by_distance(node) else "any"
+    return "pair" if _is_a_view(node, problem.scope) else "distance" if distances.goes_by_distance(node) else "any"
 
 
 def bytes_of_a_query(problem: Problem) -> int:
@@ -117,26 +117,6 @@ def _is_a_view(take: Expr, scope: Scope) -> bool:
     return all(index.op == "int" or lengths.pop(index.op, math.inf) <= size for index, size in indices)
 
 
-def _goes_by_distance(take: Expr) -> bool:
-    """Whether it depends on the two positions only through `q - kv`."""
-
-    @functools.cache
-    def drift(node: Expr) -> int | None:
-        """By how much it grows when both positions grow by 1, if that is a constant."""
-        if node.op in ("q", "kv"):
-            return 1
-        if None in (drifts := [drift(arg) for arg in node.args]):
-            return None
-        factors = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "within": (1, 0, 0)}.get(node.op)
-        if node.op == "mul" and any(arg.op == "int" for arg in node.args):
-            factors = tuple(arg.value if arg.op == "int" else 0 for arg in reversed(node.args))
-        if factors is None:
-            return None if any(drifts) else 0
-        return sum(factor * (part or 0) for factor, part in zip(factors, drifts, strict=True))
-
-    return drift(take) == 0
-
-
 def _values(kind: str, node: Expr, scope: Scope) -> Array:
     if kind in ("q", "kv"):
         return scope.per_token(scope.unpadded(node, kind), jnp)
@@ -145,15 +125,7 @@ def _values(kind: str, node: Expr, scope: Scope) -> Array:
     if kind == "pair":
         rows = jnp.arange(scope.q_len, dtype=jnp.int32)
         return _view(node, scope) if _is_a_view(node, scope) else scope.pairs(node, rows)
-    batch, heads = scope.groups(node)
-    distance = jnp.arange(1 - scope.kv_len, scope.q_len, dtype=jnp.int32)
-    positions = {
-        "b": jnp.arange(batch, dtype=jnp.int32)[:, None, None],
-        "h": jnp.arange(heads, dtype=jnp.int32)[:, None],
-        "q": jnp.maximum(distance, 0),
-        "kv": jnp.maximum(-distance, 0),
-    }
-    return jnp.broadcast_to(scope.at(node, positions), (batch, heads, len(distance)))
+    return distances.tabulated(node, scope, jnp)
 
 
 def _view(take: Expr, scope: Scope) -> Array:

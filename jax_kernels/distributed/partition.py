@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax_kernels.arrays import Array
 from jax_kernels.distributed import exchanges, reach
 from jax_kernels.distributed.exchanges import Gathered, Halo, Own
+from jax_kernels.expr.faults import Fault
 from jax_kernels.expr.nodes import KV, Expr, apply, constant, rewrite
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan import hidden
@@ -78,8 +79,12 @@ class Partition:
         self._shard = {side: self._shard_number(side) for side in ("b", "h", "q")}
         self._shard["kv"] = self._shard["q"]
         mask, *others = (rewrite(expr, self._on_shard) for expr in whole.terms.exprs)
-        mask = apply("and", mask, self.keys.exists(KV, self._shard["kv"]))
-        self._terms = whole.terms.with_exprs(mask, *others)
+        exists = self.keys.exists(KV, self._shard["kv"])
+        self._terms = whole.terms.with_exprs(apply("and", mask, exists), *others)
+        self._faults = tuple(
+            Fault(apply("and", rewrite(pairs, self._on_shard), exists), rewrite(cause, self._on_shard), messages)
+            for pairs, cause, messages in whole.faults
+        )
         self._hides_no_key = hidden.holds_on_the_diagonal(whole.terms.mask, scope)
         self._learned_tables = whole.learned
         self.learned = tuple(number for number, piece in enumerate(self._slices) if piece.table in whole.learned)
@@ -102,7 +107,7 @@ class Partition:
         ]
         batch, heads, q_len, kv_len = (exchange.length for exchange in self._exchanges.values())
         scope = Scope(batch, heads, q_len, kv_len, tables, self._likely)
-        return Problem(self._terms, scope, self._target, self._hides_no_key, self.learned)
+        return Problem(self._terms, scope, self._target, self._hides_no_key, self.learned, self._faults)
 
     def problem_of(self, numbers: Sequence[int]) -> Problem:
         """That of the shard with these numbers along the batch, the heads and the sequence, if it fetches nothing."""

@@ -36,7 +36,8 @@ class Expr:
     - "bool", "int", "float": the constant `value`;
     - "take", "take_constant": one element of table number `value`, at the indices `args`, each clamped to
       its axis. The table of a "take" has run-time values; that of a "take_constant" is a numpy array;
-    - "pair": a value of each pair that a backend provides in its own way, which `value` describes.
+    - "pair": a value of each pair that a backend provides in its own way, which `value` describes;
+    - "checked": its first argument, which is undefined where the second holds. `faults` takes these out.
     """
 
     op: str
@@ -109,16 +110,16 @@ def apply(op: str, *args: Expr | bool | int | float) -> Expr:
         neutral, deciding = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
         if deciding in nodes:
             return deciding
-        if neutral in nodes:
+        if neutral in nodes or nodes[0] == nodes[1]:
             return nodes[1] if nodes[0] == neutral else nodes[0]
     if op == "not" and nodes[0].op == "bool":
         return constant(not nodes[0].value)
     return Expr(op, nodes)
 
 
-def within(x: Expr, low: bool | int, high: bool | int, mark: Hashable = None) -> Expr:
-    """x, which is promised to lie in these bounds. A mark tells this use of x from the others."""
-    return Expr("within", (x, constant(low), constant(high)), mark)
+def within(x: Expr, low: bool | int, high: bool | int) -> Expr:
+    """x, which is promised to lie in these bounds."""
+    return Expr("within", (x, constant(low), constant(high)))
 
 
 def bare(x: Expr) -> Expr:

@@ -15,11 +15,12 @@ import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps
-from jax_kernels.expr.nodes import KV, SCORE, B, Expr, H, Q, apply, constant, rewrite
+from jax_kernels.expr.nodes import KV, SCORE, TRUE, B, Expr, H, Q, apply, constant, rewrite
 from jax_kernels.expr.scope import Listed, Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 
 ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_b": B, "own_q": Q, "own_kv": KV}
+ARGUMENTS["surplus"] = constant(0)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class _Place:
     first_operand: int
     spans: list[Expr]  # the nearest "bounded" collects these
     shifts: int = 0
+    is_placed: bool = False  # its queries' positions are read from a table, and not only shifted
+
+
+def _row(place: _Place) -> Expr:
+    q, surplus = place.arguments["q"], place.arguments["surplus"]
+    return q if surplus == ARGUMENTS["surplus"] else apply("add", q, surplus)
 
 
 def _on_the_keys_side(expr: Expr, of_queries: Expr, of_keys: Expr) -> Expr:
@@ -53,6 +60,8 @@ class Reader:
         self._scope = scope
         self._operands = operands
         self._tables: dict[str, int] = {}
+        self.queries: list[Expr] = []  # each position of the query that was read, but for the placed ones
+        self.routed_query = Q  # its position at the "here" node
         self._extents: list[Expr] = []  # as in `records.Inputs`
         if extents is not None:
             self._extents = [Expr("take", (constant(n),), len(scope.tables)) for n in range(len(extents))]
@@ -60,6 +69,7 @@ class Reader:
             scope.extents = dict(zip(("q", "kv"), self._extents, strict=False))
 
     def read(self, source: str, arguments: Mapping[str, Expr] = ARGUMENTS) -> Expr:
+        """It may hold "checked" nodes, which are for `faults`."""
         return self._read(json.loads(source), _Place(arguments, 0, []))
 
     def _read(self, node: Any, place: _Place, negated: bool = False) -> Expr:
@@ -86,28 +96,43 @@ class Reader:
                 return self._read(inner, self._moved(place, side, operand, is_relative), negated)
             case ["bounded", inner]:
                 spans: list[Expr] = []
-                body, q = self._read(inner, replace(place, spans=spans), negated), place.arguments["q"]
+                count, body = len(self.queries), self._read(inner, replace(place, spans=spans), negated)
+                if len(self.queries) == count:  # a function may read its queries through a table of tokens alone
+                    self._value("q", place)
                 if not spans:
                     return body
-                length = reduce(lambda a, b: apply("min", a, b), spans)
+                length, q = reduce(lambda a, b: apply("min", a, b), spans), _row(place)
                 return apply("and", apply("and", apply("ge", q, 0), apply("lt", q, length)), body)
             case ["spans", length, inner]:
                 place.spans.append(self._read(length, place))
                 return self._read(inner, place, negated)
+            case ["checked", inner, undefined, cause, message]:
+                conditions = self._read(undefined, place), self._read(cause, place)
+                return Expr("checked", (self._read(inner, place, negated), *conditions), message)
+            case ["here"]:
+                self.routed_query = place.arguments["q"]
+                return TRUE
         value = self._value(node, place)
         return apply("not", value) if negated else value
 
     def _moved(self, place: _Place, side: str, operand: int, is_relative: bool) -> _Place:
         rank = self._operands[place.first_operand + operand].ndim
-        position = self._value(["take", operand, *("b", f"own_{side}")[:rank]], place)
+        token = {"q": "row", "kv": "kv", "surplus": "own_q"}[side]
+        position = self._value(["take", operand, *("b", token)[:rank]], place)
         if is_relative:
             position = apply("add", place.arguments[side], position)
             if (place.shifts + 1) * MAX_SHIFT + MAX_LENGTH > MAX_POSITION:
                 position = apply("min", apply("max", position, -MAX_POSITION), MAX_POSITION)
+        elif side == "q":
+            arguments = {**place.arguments, "surplus": ARGUMENTS["surplus"]}
+            place = replace(place, arguments=arguments, spans=[], is_placed=True)
         return replace(place, arguments={**place.arguments, side: position}, shifts=place.shifts + is_relative)
 
     def _value(self, node: Any, place: _Place) -> Expr:
         match node:
+            case "q" | "row":
+                self.queries += [] if place.is_placed else [place.arguments["q"]]
+                return _row(place) if node == "row" else place.arguments["q"]
             case str():
                 return place.arguments[node]
             case bool() | int() | float():

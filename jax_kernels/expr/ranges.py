@@ -17,6 +17,7 @@ from jax_kernels.arrays import Array
 from jax_kernels.expr.nodes import CONSTANTS, OPERATIONS, Expr
 
 _INT = np.iinfo(np.int32)
+_INEXACT = ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh")  # so they are in no mask
 _SAFE = np.float32(0.999 * _INT.max)
 
 
@@ -176,7 +177,7 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
     **{op: _arithmetic(op) for op in ("add", "sub", "mul")},
     **{op: _quotient(op) for op in ("div", "floordiv")},
     **{op: _rising(op) for op in ("min", "max", "floor", "to_float", "kept")},
-    **{op: _rising(op) for op in ("sqrt", "exp", "log", "log2", "log10", "log1p", "tanh")},  # inexact, so in no mask
+    **{op: _rising(op) for op in _INEXACT},
     **{op: _bitwise(op, _rising(op)) for op in ("and", "or")},
     **dict.fromkeys(("sin", "cos", "erf"), _at_most_of_size(1)),
     "atan2": _at_most_of_size(np.pi),
@@ -190,6 +191,12 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
     "where": _where,
     "to_int": _to_int,
 }
+
+
+def is_exact(expr: Expr) -> bool:
+    """Whether its bounds are sure to the last bit, and NumPy gives the values that a device does."""
+    exact = _RULES.keys() - {*_INEXACT, "sin", "cos", "erf", "atan2", "kept"} | {"within"}
+    return all(node.op in exact or node.op not in OPERATIONS for node in expr.walk())
 
 
 def bound(xp: Any, op: str, *args: Interval | None) -> Interval | None:

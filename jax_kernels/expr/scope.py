@@ -63,13 +63,15 @@ class Scope:
         groups = (axis if size > 1 else constant(0) for axis, size in zip((B, H), values.shape, strict=False))
         return Expr("take", (*groups, Expr(side)), len(self.tables) - 1)
 
-    def at(self, expr: Expr, positions: Mapping[str, Array], known: dict[Any, Array] | None = None) -> Array:
+    def at(
+        self, expr: Expr, positions: Mapping[str, Array], known: dict[Any, Array] | None = None, xp: Any = jnp
+    ) -> Array:
         """The values at `positions`, arrays for "b", "h", "q" and "kv" that broadcast together."""
 
         def leaf(node: Expr, *indices: Array) -> Array:
             return self.take(node, *indices) if node.is_take else positions[node.op]
 
-        return evaluate(expr, leaf, known=known)
+        return evaluate(expr, leaf, xp, known)
 
     def per_token(self, expr: Expr, xp: Any) -> Array:
         """The values of an expression that is not pairwise: [B or 1, H or 1, its side's length]."""

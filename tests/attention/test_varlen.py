@@ -173,13 +173,35 @@ def test_new_lengths_and_pages_compile_nothing(device):
     assert counts[0] == counts[2]
 
 
-def test_compiled_it_clamps_what_it_cannot_check():
+def test_compiled():
     compiled = torch.compile(bsa.varlen_attn, fullgraph=True, backend="aot_eager")
     dense = by_sequence(lambda b, q, kv: kv <= q)
     check(lambda *x: paged(*x, attend=compiled, attn_mask=masks.causal()), dense, drawn(), has_gradients=False)
-    wild = torch.tensor([-5, 2**40, 3])
-    arguments = torch.randn(4, 1, 8), *torch.randn(2, 3, PAGE, 1, 8), wild, None, 9, 9
-    assert compiled(*arguments, seqused_k=wild[1:], block_table=wild.expand(2, 3)).isfinite().all()
+
+
+@pytest.mark.parametrize("attend", [packed, paged])
+@pytest.mark.parametrize("is_function", [False, True])
+def test_with_more_queries_than_keys_a_tensor_starts_at_the_first_query(attend, is_function):
+    lengths, of_queries, of_keys = ([6, 1], [2, 5]), torch.tensor([0, 1, 1, 0, 1, 0]), torch.tensor([1, 0, 0, 1, 1])
+    mask = masks.documents(of_queries, of_keys)
+    if is_function:
+        mask = masks.from_mask_mod(lambda b, h, q, kv: (of_queries[q] == of_keys[kv]) & (of_queries[q].sinc() > -9))
+    dense = by_sequence(lambda b, q, kv: of_queries[q + 4 * (b == 0)] == of_keys[kv], lengths=lengths)
+    check(lambda *x: attend(*x, lengths, attn_mask=mask), dense, drawn(*lengths), has_gradients=False)
+
+
+def test_the_longest_lengths_may_be_tensors():
+    x, ends = torch.randn(8, 2, 4), offsets([3, 5])
+    options = {"attn_mask": masks.documents(torch.arange(5) // 2)}
+    expected, longest = bsa.varlen_attn(x, x, x, ends, ends, 5, 5, **options), ends.diff().max()
+    assert torch.equal(bsa.varlen_attn(x, x, x, ends, ends, longest, longest, **options), expected)
+
+    def attend(x, ends):
+        longest = ends.diff().max()
+        return bsa.varlen_attn(x, x, x, ends, ends, longest.item(), longest, **options)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(x, ends), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

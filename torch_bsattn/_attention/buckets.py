@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,22 +64,34 @@ def history(kind: Hashable) -> _History:
     return _History()
 
 
-def call(run: Callable[..., list[Tensor]], options: Options, inputs: Inputs, *others: Any) -> list[Tensor]:
-    """`run(inputs, *others)`: the `Results` of a forward, or with `others`, the flattened `Gradients` of a backward."""
+class Padded(NamedTuple):
+    inputs: Inputs
+    sizes: Sizes  # the true ones
+    buckets: Sizes | None = None  # None if nothing was padded
+
+
+def padded(options: Options, inputs: Inputs) -> Padded:
     sizes: Sizes = {"Lq": inputs.query.shape[2], "Lkv": inputs.key.shape[2]}
     sizes |= {(n, axis): size for n, table in enumerate(inputs.operands) for axis, size in enumerate(table.shape)}
-    padded = history(_kind(options, inputs)).padded(sizes) if _may_pad(options, inputs) else None
-    if padded is None:
-        return run(inputs, *others)
-    shapes = [[padded[n, axis] for axis in range(table.dim())] for n, table in enumerate(inputs.operands)]
+    buckets = history(_kind(options, inputs)).padded(sizes) if _may_pad(options, inputs) else None
+    if buckets is None:
+        return Padded(inputs, sizes)
+    shapes = [[buckets[n, axis] for axis in range(table.dim())] for n, table in enumerate(inputs.operands)]
     if any(
         math.prod(new) > max(x.numel(), _MOST_TABLE_ELEMENTS) for x, new in zip(inputs.operands, shapes, strict=True)
     ):
-        return run(inputs, *others)
-
+        return Padded(inputs, sizes)
     extents = torch.tensor(list(sizes.values()), dtype=torch.int32).to(inputs.query.device, non_blocking=True)
     given = inputs._replace(operands=tuple(map(_extended, inputs.operands, shapes)), extents=extents)
-    results: list[Any] = run(*(_with_lengths(record, padded) for record in (given, *others)))
+    return Padded(_with_lengths(given, buckets), sizes, buckets)
+
+
+def call(run: Callable[..., list[Tensor]], options: Options, inputs: Inputs, *others: Any) -> list[Tensor]:
+    """`run(inputs, *others)`: the `Results` of a forward, or with `others`, the flattened `Gradients` of a backward."""
+    given, sizes, buckets = padded(options, inputs)
+    if buckets is None:
+        return run(inputs, *others)
+    results: list[Any] = run(given, *(_with_lengths(record, buckets) for record in others))
     if not others:
         return list(_with_lengths(Results(*results), sizes))
     first_table = len(results) - len(options.learned)

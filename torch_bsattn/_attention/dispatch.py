@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +14,13 @@ from torch_bsattn import _checks, _compat, _transports, masks
 from torch_bsattn._attention import dtensors, operators, placements, seeds, validation
 from torch_bsattn._attention.autograd import Attention
 from torch_bsattn._attention.packing import Places
-from torch_bsattn._mask import syntax
+from torch_bsattn._mask import syntax, topk
 from torch_bsattn._mask.conversions import from_bias, intersect
 from torch_bsattn._mask.flex import record
 from torch_bsattn._mask.mask import Mask
-from torch_bsattn._mask.operands import Operand, Sizes, prepare, without_repeats
+from torch_bsattn._mask.operands import Operand, mark_bools, prepare, without_repeats
+
+_Result = TypeVar("_Result")
 
 
 def attend(
@@ -79,7 +81,10 @@ def attend(
         finite, term, operand = from_bias(table, len(of_mod), batch_axes)
         mask, mod_source, of_mod = intersect(mask, finite), syntax.apply("add", mod_source, term), (*of_mod, operand)
     mask_source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, division.operands(mask._operands))
-    operands = _snapshots(of_mask, of_mod, sizes, query.device)
+    mask_source, of_mask = _on_any_tensors(lambda: topk.routed(mask_source, of_mask, sizes, query.device))
+    operands = _on_any_tensors(
+        lambda: prepare(of_mask, sizes, query.device) + prepare(of_mod, sizes, query.device, is_differentiable=True)
+    )
     seed = seeds.draw(query.device) if dropout_p else None
     slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, pages, tuple(operands)))
     if pages is not None:
@@ -94,7 +99,7 @@ def attend(
         dropout_p=dropout_p,
         backend=backend,
         placement=placement or division.placement,
-        bools=operators.mark_bools(operands),
+        bools=mark_bools(operands),
     )
     if torch.compiler.is_dynamo_compiling() and not _needs_gradient(*tensors):
         # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
@@ -115,20 +120,14 @@ def shared_once(tensor: Tensor, axes: int) -> Tensor:
     return tensor if _needs_gradient(tensor) or _compat.is_exporting() else without_repeats(tensor, axes)
 
 
-def _snapshots(
-    of_mask: tuple[Operand, ...], of_mod: tuple[Operand, ...], sizes: Sizes, device: torch.device
-) -> list[Tensor]:
+def _on_any_tensors(work: Callable[[], _Result]) -> _Result:
     """`scan_layers` traces on fake tensors, and fakes only parameters and buffers. A mask's become constants."""
-
-    def both() -> list[Tensor]:
-        return prepare(of_mask, sizes, device) + prepare(of_mod, sizes, device, is_differentiable=True)
-
     mode = None if torch.compiler.is_compiling() else _compat.fake_mode()
     if mode is None:
-        return both()
+        return work()
     allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
     try:
-        return both()
+        return work()
     finally:
         mode.allow_non_fake_inputs = allowed
 

@@ -65,7 +65,8 @@ def flex_attention(
 
     Args:
         query: [B, H, Lq, D], in float32, bfloat16 or float16.
-        key: [B, Hkv, Lkv, D]. Its batch size may be 1 under a `Mask`, or under a `BlockMask` of batch size B.
+        key: [B, Hkv, Lkv, D]. Its batch size may be 1 under a `Mask`, or under a `BlockMask` of batch size B. It may
+            have another float dtype than the query, such as float8, and so may the value.
         value: [B, Hkv, Lkv, Dv], with the key's batch size.
         score_mod: `(score, b, h, q_idx, kv_idx) -> score`. The tensors that it captures get their gradients.
         block_mask: a `BlockMask` or a `Mask`. A query with no key gives 0.
@@ -83,21 +84,27 @@ def flex_attention(
     _check_options(block_mask, _checks.flag("return_lse", return_lse), kernel_options, return_aux)
     _check_inputs(query, key, value, block_mask)
     wants_max = return_aux is not None and return_aux.max_scores
+    is_mixed = (key.dtype != query.dtype or value.dtype != query.dtype) and not _is_autocast(query)
+    common = query.dtype
+    if is_mixed and key.dtype in _checks.FLOATS:  # as in torch, a key of another float type keeps its digits
+        common = torch.promote_types(query.dtype, key.dtype)
     results = dispatch.attend(
-        query,
-        key,
-        value,
+        *[x.to(common) if is_mixed else x for x in (query, key, value)],
         mask=_fitted(block_mask, query) if isinstance(block_mask, BlockMask) else block_mask,
         scale=scale,
         enable_gqa=enable_gqa,
         score_mod=_never_bare(score_mod) if wants_max else score_mod,
         backend=backend,
     )
-    out = shapes.with_strides_of(query, results.out)
+    out = shapes.with_strides_of(query, results.out.to(query.dtype) if is_mixed else results.out)
     if return_aux is None:
         return (out, results.lse) if return_lse else out
     largest = results.row_max.detach().masked_fill(results.row_sum == 0, -torch.inf) if wants_max else None
     return out, AuxOutput(lse=results.lse if return_aux.lse else None, max_scores=largest)
+
+
+def _is_autocast(query: Tensor) -> bool:
+    return not query.is_meta and torch.is_autocast_enabled(query.device.type)
 
 
 def _never_bare(score_mod: _ScoreMod | None) -> _ScoreMod:
@@ -147,8 +154,8 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMa
         if _checks.dense_tensor(name, tensor).dim() != 4:
             kind = ValueError if tensor.dim() < 2 else NotImplementedError
             raise kind(f"{name} has shape {list(tensor.shape)}; pass 4 axes, [batch, heads, length, width].")
-        if tensor.dtype != query.dtype and (query.is_meta or not torch.is_autocast_enabled(query.device.type)):
-            raise ValueError(f"{name} has dtype {tensor.dtype} but query has {query.dtype}; convert them to one dtype.")
+        if not tensor.is_floating_point():
+            raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16.")
     batch = query.shape[0]
     if key.shape[0] == batch or isinstance(block_mask, Mask):
         return

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_bsattn import _compat, masks
 from torch_bsattn._attention import shapes
 from torch_bsattn._attention.packing import PAD, Packing, Places, packing, same_sequence
-from torch_bsattn._attention.sequences import is_readable
+from torch_bsattn._attention.sequences import is_readable, nan_where
 from torch_bsattn._mask import conversions
 from torch_bsattn._mask.conversions import AnyMask
 
@@ -36,11 +36,16 @@ def attend(
             raise TypeError(f"a float attn_mask has one length, and jagged tensors have many; pass a score_mod, {PAD}")
         mask = conversions.intersect(mask, masks.causal() if is_causal else None)
         numbers = queries.sequence[None], keys.sequence[None]
-        places = Places(numbers, queries.position[None], keys.position[None], query.shape[0], None)
+        places = Places(numbers, queries.position[None], keys.position[None], None, query.shape[0], None)
         attn_masks, is_causal = [same_sequence(queries, keys), places.mask(mask)], False
         if query.lengths() is not None:  # a gap may hold NaN
             q_values = torch.where(queries.is_used[:, None], q_values, 0)
     out, lse = shapes.attend(q_values, k_values, v_values, attn_masks, is_causal=is_causal, places=places, **options)
+    if not is_readable(query):  # or `_check` would have raised
+        starts, lengths = _spans(query)
+        rows = packing(starts, lengths, out.shape[axis - 1]).sequence
+        factor = nan_where(~_is_sound(query, key, value, axis)[rows]).reshape(-1, *[1] * (out.dim() - axis))
+        out, lse = out * factor.to(out.dtype), lse * factor.squeeze(-1)
     return _compat.nested_like(query, out), _compat.nested_like(query, lse)
 
 
@@ -66,14 +71,23 @@ def _check(query: Any, key: Any, value: Any) -> int:
             )
         if tensor.shape[0] != query.shape[0]:
             raise ValueError(f"{name} has {tensor.shape[0]} sequences but query has {query.shape[0]}; pass as many.")
-        if tensor.lengths() is not None and is_readable(tensor):
-            starts = tensor.offsets()[:-1]
-            if (starts + tensor.lengths())[:-1].gt(starts[1:]).any():
-                raise ValueError(f"{name}'s sequences overlap or are out of order; pass `{name}.contiguous()`.")
+        if tensor.lengths() is not None and is_readable(tensor) and _overlap(tensor):
+            raise ValueError(f"{name}'s sequences overlap or are out of order; pass `{name}.contiguous()`.")
     _check_alike("value", value, key)
     if axis != query.dim() - 2:
         _check_alike("query", query, key)
     return axis
+
+
+def _overlap(nested: Any) -> Tensor:
+    starts, lengths = _spans(nested)
+    return ((starts + lengths)[:-1] > starts[1:]).any()
+
+
+def _is_sound(query: Any, key: Any, value: Any, axis: int) -> Tensor:
+    """What `_check` asks of the values, for each sequence."""
+    is_sound = (_spans(value) == _spans(key)).all(0) & ~_overlap(query) & ~_overlap(key)
+    return is_sound if axis == query.dim() - 2 else is_sound & (_spans(query) == _spans(key)).all(0)
 
 
 def _check_alike(name: str, nested: Any, key: Any) -> None:

@@ -6,6 +6,7 @@ Each takes a flat list of tensors and the fields of `Static`. A new input theref
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ import torch
 from torch import Tensor
 
 from jax_kernels import attention, records
+from jax_kernels.plan import faulty
 from jax_kernels.records import AXES, Cotangents, Gradients, Inputs, Results
 from torch_bsattn import _transports
 from torch_bsattn._attention import buckets, placements
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
-from torch_bsattn._mask.operands import Sizes
+from torch_bsattn._mask.operands import Sizes, with_bools
 from torch_bsattn._transports import labels
 
 
@@ -33,7 +35,7 @@ class Static(NamedTuple):
     dropout_p: float
     backend: str
     placement: str  # from `placements.place`
-    bools: str  # from `mark_bools`; the backward puts "g" for each operand whose gradient it wants
+    bools: str  # from `operands.mark_bools`; the backward puts "g" for each operand whose gradient it wants
 
     @property
     def learned(self) -> list[int]:
@@ -44,11 +46,6 @@ _SCHEMA = (
     "(Tensor[] tensors, str slots, str mask, str score_mod, float? scale, float? softcap, float dropout_p, "
     "str backend, str placement, str bools) -> Tensor[]"
 )
-
-
-def mark_bools(operands: Sequence[Tensor]) -> str:
-    """torch_xla's scan multiplies its inputs by 1, so a traced graph may get int64 where it was promised bool."""
-    return "".join(["b" if operand.dtype == torch.bool else "-" for operand in operands])
 
 
 def _options(static: Static) -> attention.Options:
@@ -62,7 +59,7 @@ def _options(static: Static) -> attention.Options:
 def _lowered(static: Static, inputs: Inputs) -> lowering.Lowered:
     """Any mask_mod and score_mod, as plain source and tables."""
     query, sources = inputs.query, (static.mask, static.score_mod)
-    operands = [x.bool() if mark == "b" else x for x, mark in zip(inputs.operands, static.bools, strict=True)]
+    operands = with_bools(inputs.operands, static.bools)
     sizes = Sizes(*_options(static).sizes(inputs))
     return lowering.lower_with_gradients(sources, operands, static.learned, sizes, query.device)
 
@@ -72,8 +69,21 @@ def _call(
 ) -> list[Tensor]:
     mask, score_mod = lowered.sources
     options = _options(static)._replace(mask=mask, score_mod=score_mod, learned=lowered.learned)
-    run = functools.partial(_carry, kernel, options, placements.read(static.placement).devices)
-    return buckets.call(run, options, inputs._replace(operands=tuple(lowered.operands)), *others)
+    inputs = inputs._replace(operands=tuple(lowered.operands))
+
+    def run(retries: bool | None) -> list[Tensor]:
+        devices = placements.read(static.placement).devices
+        carry = functools.partial(_carry, kernel, options._replace(retries=retries), devices)
+        return buckets.call(carry, options, inputs, *others)
+
+    if inputs.query.device.type != "cpu":
+        return run(False if inputs.query.is_meta else None)  # an estimate is for finite inputs
+    results = run(False)  # these can be read, so the second pass is compiled only once a NaN calls for it
+    if not any(math.isnan(x.sum()) for x in results[: 3 if others else 1]):
+        return results
+    if not others and len(rows := (Results(*results).row_sum == faulty.RAISED).nonzero()):
+        raise faulty.error(syntax.messages(mask) + syntax.messages(score_mod), int(rows[0, 2]))
+    return run(True)
 
 
 def _carry(
@@ -106,7 +116,7 @@ def _blank_gradients(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     ]
 
 
-@torch.library.custom_op("torch_bsattn::attention_forward", mutates_args=(), schema=_SCHEMA)
+@_transports.operator("attention_forward", _SCHEMA)
 def forward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     """From `Inputs` to `Results`."""
     static = Static(*fields)
@@ -118,7 +128,7 @@ def forward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     return list(results._replace(lse=lse))
 
 
-@torch.library.custom_op("torch_bsattn::attention_backward", mutates_args=(), schema=_SCHEMA)
+@_transports.operator("attention_backward", _SCHEMA)
 def backward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     """From `Inputs`, `Saved` and `Cotangents` to `Gradients`."""
     static = Static(*fields)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_bsattn import masks
 from torch_bsattn._mask import syntax
@@ -48,11 +49,12 @@ class Places(NamedTuple):
     sequences: tuple[Tensor, Tensor]  # of the queries and of the keys, [B, tokens or 1]
     q: Tensor  # positions [1, Lq], or an offset for each example, [B]
     kv: Tensor  # likewise
+    surplus: Tensor | None  # how many more queries than keys each query's sequence has, or 0: [B, Lq or 1]
     sequence_count: int
-    longest: int | None  # no position reaches it; None if the host does not know
+    longest: int | None  # a mask's tensors must cover so many positions; with None, it may have none
 
     def mask(self, mask: Mask | None) -> Mask | None:
-        """As under `Mask.shift`, a query outside the mask's tensors attends to nothing."""
+        """It is bounded as under `Mask.shift`."""
         if mask is None:
             return None
         _check_source(mask._source)
@@ -60,8 +62,9 @@ class Places(NamedTuple):
         return Mask(mask._label, *self.moved(syntax.apply("bounded", mask._source), operands), mask._depth + 1)
 
     def moved(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
-        tables = [*self.sequences, self.q, self.kv]
+        tables = [*self.sequences, self.q, self.kv, *([] if self.surplus is None else [self.surplus])]
         source = syntax.at(syntax.B, 0, syntax.numbered_from(len(tables), source), is_relative=False)
+        source = source if self.surplus is None else syntax.at(syntax.SURPLUS, 4, source, is_relative=False)
         source = syntax.at(syntax.Q, 2, source, is_relative=self.q.dim() == 1)
         source = syntax.at(syntax.KV, 3, source, is_relative=self.kv.dim() == 1)
         return source, (*[Operand(x, "positions", ("batch", "any")[: x.dim()], "positions") for x in tables], *operands)
@@ -73,7 +76,7 @@ class Places(NamedTuple):
                     f"{operand.name} is made for one length, and jagged tensors have many; pass a mask of positions "
                     f"alone, such as a window or `masks.from_mask_mod`, {PAD}"
                 )
-            if extent < self.longest:
+            if statically_known_true(extent < self.longest):  # else the call finds a read past its end
                 raise ValueError(
                     f"{operand.name} covers {extent} positions but max_k is {self.longest}; build the mask for the "
                     "positions within the longest sequence, from its first key to its last."
@@ -87,7 +90,6 @@ class Places(NamedTuple):
         return of_any_length(operand, is_of_any_batch=True)
 
 
-@torch.compiler.assume_constant_result
 def _check_source(source: str) -> None:
     if syntax.depends_on_length(source):
         raise ValueError(f"bigbird depends on the length, and the sequences have many; pass another mask, {PAD}")

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jax_kernels.plan.faulty import QUIET
+from torch_bsattn import _checks
 from torch_bsattn._attention import dispatch
 from torch_bsattn._attention.packing import Places, packing
-from torch_bsattn._attention.sequences import Sequences
+from torch_bsattn._attention.sequences import Sequences, is_readable
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.conversions import intersect
 from torch_bsattn._mask.mask import Mask
@@ -24,8 +26,8 @@ _LONGEST_RUN_BITS = 7  # a tile
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, given: Sequences, mask: Mask | None, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """(out, lse), as `varlen_attn` gives them."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """(out, lse, which sequences are broken)."""
     assert given.pages is not None
     tokens, count = query.shape[0], given.q_starts.shape[0]
     bits = 0  # the runs are no longer than the mean sequence, so their padding is less than the queries
@@ -40,13 +42,19 @@ def attend(
     rows = (given.q_starts[sequence] + first)[:, None] + torch.arange(size, dtype=torch.int32, device=query.device)
 
     offsets = given.kv_lengths[sequence] - left, left.new_zeros(1)
-    places = Places((sequence[:, None], sequence[:, None]), *offsets, count, given.max_k)
+    places = Places(
+        (sequence[:, None], sequence[:, None]), *offsets, given.surplus()[sequence][:, None], count, given.max_k
+    )
+    pages, present = given.pages[sequence], _below(left, given.kv_lengths[sequence])
+    is_unread = not is_readable(given.pages, given.kv_lengths)
+    if is_unread:
+        present &= _in_the_cache(pages, given.kv_lengths[sequence], key.shape[1])
     results = dispatch.attend(
         query[rows.clamp(0, max(tokens - 1, 0))].transpose(1, 2),
         key,
         value,
-        pages=given.pages[sequence],
-        mask=intersect(_below(left, given.kv_lengths[sequence]), places.mask(mask)),
+        pages=pages.clamp(min=0),
+        mask=intersect(present, places.mask(mask)),
         places=places,
         **options,
     )
@@ -55,7 +63,24 @@ def attend(
     slot = (first_runs[queries.sequence] * size + queries.position).clamp(0, max(rows.numel() - 1, 0))
     out, lse = results.out.transpose(1, 2).flatten(0, 1)[slot], results.lse.transpose(0, 1).flatten(1)[:, slot]
     no_keys = -torch.inf if options["sinks"] is None else options["sinks"].float()[:, None]
-    return torch.where(queries.is_used[:, None, None], out, 0), torch.where(queries.is_used, lse, no_keys)
+    out, lse = torch.where(queries.is_used[:, None, None], out, 0), torch.where(queries.is_used, lse, no_keys)
+    if not is_unread:
+        return out, lse, given.is_broken
+    misses = (results.row_sum == QUIET).flatten(1).any(1) & runs.is_used
+    is_broken = torch.zeros_like(first_runs).index_add(0, sequence.long(), misses.int()) > 0
+    return out, lse, is_broken if given.is_broken is None else is_broken | given.is_broken
+
+
+def _in_the_cache(pages: Tensor, keys: Tensor, page_size: int) -> Mask:
+    """All pairs, but undefined for a key whose page is missing. That is harmless if no query attends to it."""
+    starts = torch.arange(pages.shape[1], dtype=torch.int32, device=pages.device) * page_size
+    is_missing = (pages < 0) & (starts < keys[:, None])
+    of_key = syntax.take(0, syntax.B, syntax.apply("floordiv", syntax.KV, _checks.integer("the page size", page_size)))
+    operands = (
+        Operand(is_missing, "block_table", ("batch", "any")),
+        Operand(is_missing.any(1), "block_table", ("batch",)),
+    )
+    return Mask("pages", syntax.checked(syntax.TRUE, of_key, syntax.take(1, syntax.B), None), operands)
 
 
 def _below(queries: Tensor, keys: Tensor) -> Mask:

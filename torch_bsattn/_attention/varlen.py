@@ -13,8 +13,12 @@ from torch_bsattn import _checks, masks
 from torch_bsattn._attention import dispatch, paged, sequences
 from torch_bsattn._attention.packing import Places, packing, same_sequence
 from torch_bsattn._attention.sequences import Sequences
+from torch_bsattn._mask import syntax
 from torch_bsattn._mask.conversions import AnyMask, as_mask, intersect
 from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Sizes
+
+_Size = int | Tensor
 
 
 class _Request(Protocol):
@@ -39,13 +43,13 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def varlen_attn(
-    query: Tensor, key: Tensor, value: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int, *,
-    return_aux: None = ..., **keywords: Unpack[_Keywords]
+    query: Tensor, key: Tensor, value: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: _Size, max_k: _Size,
+    *, return_aux: None = ..., **keywords: Unpack[_Keywords]
 ) -> Tensor: ...  # fmt: skip
 @overload
 def varlen_attn(
-    query: Tensor, key: Tensor, value: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: int, max_k: int, *,
-    return_aux: _Request, **keywords: Unpack[_Keywords]
+    query: Tensor, key: Tensor, value: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None, max_q: _Size, max_k: _Size,
+    *, return_aux: _Request, **keywords: Unpack[_Keywords]
 ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def varlen_attn(
     query: Tensor,
@@ -53,8 +57,8 @@ def varlen_attn(
     value: Tensor,
     cu_seq_q: Tensor,
     cu_seq_k: Tensor | None,
-    max_q: int,
-    max_k: int,
+    max_q: _Size,
+    max_k: _Size,
     *,
     return_aux: _Request | None = None,
     scale: float | None = None,
@@ -81,7 +85,7 @@ def varlen_attn(
         value: as `key`; its width may differ.
         cu_seq_q: integers [N + 1], where each sequence's queries start, and where the last one's end.
         cu_seq_k: the same for the keys. With `block_table` it is not read, and may be None.
-        max_q: at least the number of queries in any sequence.
+        max_q: at least the number of queries in any sequence: an int, or a tensor with no axes.
         max_k: at least the number of keys that any sequence uses.
         return_aux: torch's `AuxRequest`. With `lse=True` each query's log-sum-exp is returned too.
         scale: of the scores; `D ** -0.5` by default.
@@ -111,8 +115,9 @@ def varlen_attn(
     _check_ranks(query, key, value, is_paged=block_table is not None)
     given = sequences.checked(query, key, cu_seq_q, cu_seq_k, max_q, max_k, seqused_k, block_table)
     mask = intersect(as_mask(attn_mask), _window(window_size))
+    mask = None if mask is None else _routed(mask, given, query)
     attend = _packed if block_table is None else paged.attend
-    out, lse = attend(
+    out, lse, is_broken = attend(
         query,
         key,
         value,
@@ -126,22 +131,38 @@ def varlen_attn(
         dropout_p=dropout_p,
         backend=backend,
     )
+    if is_broken is not None:
+        queries = packing(given.q_starts, given.q_lengths, query.shape[0])
+        factor = sequences.nan_where(is_broken[queries.sequence] & queries.is_used)
+        out, lse = out * factor[:, None, None].to(out.dtype), lse * factor
     return (out, lse) if wants_lse else out
+
+
+def _routed(mask: Mask, given: Sequences, query: Tensor) -> Mask:
+    """A router's tensors have a row for each sequence, and it chooses among the keys that the sequence has."""
+    routers = syntax.routers(mask._source)
+    if not routers:
+        return mask
+    q_len, kv_len = (mask._operands[routers[0][0] + step].tensor.shape[2] for step in (0, 1))
+    mask &= masks.key_padding(torch.arange(kv_len, device=query.device) < given.kv_lengths[:, None])
+    return mask._routed(Sizes(given.q_starts.shape[0], query.shape[1], q_len, kv_len), query.device)
 
 
 def _packed(
     query: Tensor, key: Tensor, value: Tensor, given: Sequences, mask: Mask | None, **options: Any
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """(out, lse, which sequences are broken)."""
     queries = packing(given.q_starts, given.q_lengths, query.shape[0])
     keys = packing(given.kv_starts, given.kv_lengths, key.shape[0])
     position = queries.position + (given.kv_lengths - given.q_lengths)[queries.sequence]
     numbers = queries.sequence[None], keys.sequence[None]
-    places = Places(numbers, position[None], keys.position[None], given.q_starts.shape[0], given.max_k)
+    surplus = given.surplus()[queries.sequence][None]
+    places = Places(numbers, position[None], keys.position[None], surplus, given.q_starts.shape[0], given.max_k)
     query = torch.where(queries.is_used[:, None, None], query, 0)  # else a NaN in spare room would reach the gradients
     query, key, value = query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None]
     mask = intersect(same_sequence(queries, keys), places.mask(mask))
     results = dispatch.attend(query, key, value, mask=mask, places=places, **options)
-    return results.out[0].transpose(0, 1).contiguous(), results.lse[0]
+    return results.out[0].transpose(0, 1).contiguous(), results.lse[0], given.is_broken
 
 
 def _wants_lse(return_aux: Any) -> bool:

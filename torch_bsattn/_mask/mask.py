@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from jax_kernels.limits import MAX_DEPTH, MAX_LENGTH, MAX_POSITION, MAX_SHIFT
-from jax_kernels.plan import inspection
+from jax_kernels.plan import faulty, inspection
 from torch_bsattn import _checks, _transports
-from torch_bsattn._mask import drawing, syntax
+from torch_bsattn._mask import drawing, syntax, topk
 from torch_bsattn._mask.flex import lowering
-from torch_bsattn._mask.operands import Operand, Sizes, prepare
+from torch_bsattn._mask.operands import Operand, Sizes, of_any_length, prepare, same_ids, token_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -75,10 +75,10 @@ class Mask:
     def __reduce__(self) -> tuple[Any, ...]:
         """What is stored names no private class."""
         state = self._label, self._source, [tuple(operand) for operand in self._operands], self._depth, self._shifts
-        return Mask, ("", ""), {"format": 2, "state": state}
+        return Mask, ("", ""), {"format": 3, "state": state}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        if stored["format"] != 2:
+        if stored["format"] > 3:  # format 3 has the same state as 2, and more kinds of node
             raise ValueError(f"this mask was stored in format {stored['format']}, by a newer torch-bsattn; upgrade it.")
         label, source, operands, depth, shifts = stored["state"]
         Mask.__init__(self, label, source, tuple(Operand(*operand) for operand in operands), depth, shifts)
@@ -87,7 +87,7 @@ class Mask:
         """The mask as seen at `(q + q_offset, kv)`, for queries that start at `q_offset`, as in decoding.
 
         The offset is an int, or an integer tensor of shape [] or [B]; a new one never recompiles. The mask's
-        query-side tensors then span absolute positions, and a query outside them attends to nothing.
+        query-side tensors then span absolute positions. A query before position 0 attends to nothing.
         """
         shifts = self._shifts
         if isinstance(q_offset, Tensor):
@@ -110,6 +110,22 @@ class Mask:
             self._depth + 1,
             shifts,
         )
+
+    def per_document(self, ids: Tensor) -> Mask:
+        """The mask within each document, as if that document were alone. Documents do not see each other.
+
+        `ids` is as in `masks.documents`. The mask sees a token's place in its own document as its position, so every
+        document has its own global tokens, and the mask's tensors need only cover the longest one.
+        """
+        if syntax.depends_on_length(self._source):
+            raise ValueError("bigbird depends on the length, and documents have many; pass `masks.from_blocks`.")
+        apart = Mask("", *same_ids("per_document's", ids, None))
+        places = Operand(ids, "per_document's ids", token_axes(ids, "both"), "places")
+        source = syntax.at(syntax.KV, 0, syntax.numbered_from(1, self._source), is_relative=False)
+        operands = (places, *[of_any_length(operand) for operand in self._operands])
+        both = apart & Mask("", syntax.at(syntax.Q, 0, source, is_relative=False), operands, self._depth + 1)
+        label = f"({self._label})" if self._label[0] == "~" else self._label
+        return Mask(f"{label}.per_document(ids)", both._source, both._operands, both._depth, self._shifts)
 
     def to_dense(self, batch: int, heads: int, q_len: int, kv_len: int) -> Tensor:
         """The mask as a bool tensor [batch, heads, q_len, kv_len], on its tensors' device."""
@@ -164,16 +180,24 @@ class Mask:
         devices = (operand.tensor.device for operand in self._operands)
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
+    def _routed(self, sizes: Sizes, device: torch.device) -> Mask:
+        """With the choices of `topk_blocks` made."""
+        return Mask(self._label, *topk.routed(self._source, self._operands, sizes, device), self._depth, self._shifts)
+
     def _lowered(self, sizes: Sizes, device: torch.device) -> tuple[str, Sequence[Tensor]]:
         """The source and operands as `jax_kernels` reads them."""
-        sources, operands = lowering.lower([self._source], prepare(self._operands, sizes, device), sizes, device)
+        mask = self._routed(sizes, device)
+        sources, operands = lowering.lower([mask._source], prepare(mask._operands, sizes, device), sizes, device)
         return sources[0], operands
 
     def _inspect(self, fn: Callable[..., Any], sizes: Sizes, *details: int) -> tuple[Tensor, ...]:
         source, operands = self._lowered(sizes, self._device())
-        # A transport takes its device from the tensors, so there must be one.
-        view = inspection.View(source, *sizes, details)
-        return _transports.call(fn, view, operands or [torch.zeros(1, device="cpu")])
+        operands = operands or [torch.zeros(1, device="cpu")]  # a transport takes its device from the tensors
+        if syntax.has_checks(source):  # a bool cannot be NaN, so these are read back
+            (is_faulty,) = _transports.call(inspection.faulty_queries, inspection.View(source, *sizes), operands)
+            if len(queries := is_faulty.cpu().nonzero()):
+                raise faulty.error(syntax.messages(source), int(queries[0]))
+        return _transports.call(fn, inspection.View(source, *sizes, details), operands)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)

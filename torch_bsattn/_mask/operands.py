@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from jax_kernels.arrays import ceil_div
 from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
 from torch_bsattn import _checks
 from torch_bsattn._mask import syntax
-from torch_bsattn._transports.labels import as_int64, may_hold_int64
+from torch_bsattn._transports.labels import as_int64, holds_int64, own_copy
 
 _SHIFT_HINT = " If the queries are a part of a longer sequence, say where they start with `mask.shift(offset)`."
 _PADDING_HINT = " Its axes are the last of [batch, heads, queries, keys]; for [batch, keys], use `masks.key_padding`."
@@ -63,16 +63,12 @@ def of_any_length(operand: Operand, is_of_any_batch: bool = False) -> Operand:
     return Operand(operand.tensor, operand.name, tuple(axes), operand.conversion, operand.block_size, operand.shifted)
 
 
-def _copied(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _as_one_word(ids: Tensor) -> Tensor:
-    """Ids that say int32 and hold wider values have their high word folded in, rather than cut off."""
-    if may_hold_int64(ids):
-        ids = as_int64(ids)
-        ids = ids + torch.bitwise_right_shift(ids + 2**31, 32) * _ODD_MIXER
-    return ids.to(torch.int32, copy=True).unsqueeze(0)
+def _as_few_words(ids: Tensor) -> Tensor:
+    """Ids that say int32, as int32 [1, ...], or [2, ...] if they hold more. An id that fits is then in both words."""
+    if not holds_int64(ids):
+        return own_copy(ids.to(torch.int32)).unsqueeze(0)
+    ids = as_int64(ids)
+    return torch.stack([ids + torch.bitwise_right_shift(ids + 2**31, 32) * _ODD_MIXER, ids]).to(torch.int32)
 
 
 def _as_two_words(ids: Tensor) -> Tensor:
@@ -84,7 +80,21 @@ def _as_two_words(ids: Tensor) -> Tensor:
 
 def _as_offsets(offsets: Tensor) -> Tensor:
     """Saturates rather than wraps, so that a huge value stays out of range."""
-    return as_int64(offsets).clamp(-MAX_SHIFT, MAX_SHIFT).to(torch.int32)
+    return as_int64(offsets).clamp(-MAX_SHIFT - 1, MAX_SHIFT + 1).to(torch.int32)
+
+
+def _as_places(ids: Tensor) -> Tensor:
+    """int32 [B or 1, L]: how many earlier tokens have each token's id."""
+    ordered, order = as_int64(ids if ids.dim() == 2 else ids[None]).sort(stable=True)
+    index = torch.arange(ids.shape[-1], device=ids.device)
+    first = ((ordered != ordered.roll(1, 1)) * index).cummax(1).values
+    return torch.zeros_like(order).scatter(1, order, index - first).to(torch.int32)
+
+
+def _as_captured(tensor: Tensor) -> Tensor:
+    """Never 0-d: torch_xla would turn a scalar 0 or 1 into a constant of its graph."""
+    tensor = as_int64(tensor) if holds_int64(tensor) else tensor
+    return own_copy(tensor if tensor.dim() else tensor.reshape(1))
 
 
 def _as_block_numbers(indices: Tensor) -> Tensor:
@@ -105,16 +115,16 @@ def without_repeats(dense: Tensor, axes: int | None = None) -> Tensor:
 
 # All but one make a new tensor. Only a captured one may keep a dtype that no transport carries.
 CONVERSIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "copy": _copied,
-    "dense": lambda dense: _copied(without_repeats(dense)),
+    "copy": own_copy,
+    "dense": lambda dense: own_copy(without_repeats(dense)),
     "as it is": lambda bias: bias,  # a float mask is too large to copy; autograd notices a change before the backward
-    "one word": _as_one_word,
+    "one word": _as_few_words,
     "two words": _as_two_words,
     "offsets": _as_offsets,
     "block numbers": _as_block_numbers,
     "positions": lambda positions: positions.clamp(-MAX_LENGTH, MAX_LENGTH),
-    # Never 0-d: torch_xla would turn a scalar 0 or 1 into a constant of its graph.
-    "captured": lambda tensor: _copied(tensor if tensor.dim() else tensor.reshape(1)),
+    "places": _as_places,
+    "captured": _as_captured,
 }
 
 
@@ -124,13 +134,51 @@ def listed_blocks(
     block_size: tuple[int, int],
     lengths: tuple[int, int] | None = None,
     may_group: bool = True,
+    row: str = syntax.Q,
 ) -> tuple[str, Operand]:
     """The source and operand of a mask whose key blocks are listed in [..., q_blocks, k]."""
     is_grouped = may_group and indices.dim() > 2 and isinstance(indices.shape[-3], int)
     groups = _checks.integer("the number of heads", indices.shape[-3]) if is_grouped else None
     axes = ("batch", "groups" if is_grouped else "heads", "q", "any")[4 - indices.dim() :]
     operand = Operand(indices, name, axes, "block numbers", block_size, False, lengths)
-    return syntax.by_blocks(syntax.listed(0, block_size[1]), indices.dim(), block_size, groups), operand
+    return syntax.by_blocks(syntax.listed(0, block_size[1]), indices.dim(), block_size, groups, row), operand
+
+
+def per_token(name: str, value: object, kind: str) -> Tensor:
+    return _checks.tensor(name, value, kind, (1, 2), "[length] or [batch, length]")
+
+
+def token_axes(tokens: Tensor, side: str) -> tuple[str, ...]:
+    return ("batch", side)[2 - tokens.dim() :]
+
+
+def token(tokens: Tensor, side: str, operand: int, *leading: int) -> str:
+    """The source that reads a tensor of [L] or [B, L]."""
+    return syntax.take(operand, *leading, *(syntax.B, side)[2 - tokens.dim() :])
+
+
+def same_ids(owner: str, ids: Tensor, kv_ids: Tensor | None) -> tuple[str, tuple[Operand, ...]]:
+    """The source and operands of a mask of documents. Where an id takes one word, the two tests are one."""
+    ids = per_token(f"{owner} ids", ids, "integer")
+    keys = ids if kv_ids is None else per_token(f"{owner} kv_ids", kv_ids, "integer")
+    convert = "two words" if ids.dtype == torch.int64 or keys.dtype == torch.int64 else "one word"
+    operands = [Operand(ids, f"{owner} ids", token_axes(ids, "both" if kv_ids is None else "q"), convert)]
+    if kv_ids is not None:
+        operands.append(Operand(keys, f"{owner} kv_ids", token_axes(keys, "kv"), convert))
+    words = [
+        syntax.apply("eq", token(ids, syntax.Q, 0, word), token(keys, syntax.KV, len(operands) - 1, word))
+        for word in (0, 1)
+    ]
+    return syntax.spans(syntax.size(0, -1), syntax.apply("and", *words)), tuple(operands)
+
+
+def mark_bools(operands: Sequence[Tensor]) -> str:
+    """torch_xla's scan multiplies its inputs by 1, so a traced graph may get int64 where it was promised bool."""
+    return "".join(["b" if operand.dtype == torch.bool else "-" for operand in operands])
+
+
+def with_bools(operands: Sequence[Tensor], marks: str) -> list[Tensor]:
+    return [x.bool() if mark == "b" else x for x, mark in zip(operands, marks, strict=True)]
 
 
 def prepare(
@@ -141,7 +189,7 @@ def prepare(
     A score's operands are differentiable: autograd reaches them through their snapshots. A mask's are not.
     """
     for operand in operands:
-        _check(operand, sizes, device)
+        check(operand, sizes, device)
     return [
         _moved(CONVERSIONS[x.conversion](x.tensor if is_differentiable else x.tensor.detach()), x.name, device)
         for x in operands
@@ -159,7 +207,7 @@ def _moved(tensor: Tensor, name: str, device: torch.device) -> Tensor:
     return moved
 
 
-def _check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
+def check(operand: Operand, sizes: Sizes, device: torch.device) -> None:
     tensor, name = operand.tensor, operand.name
     if tensor.device.type != "cpu" and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device} but the query is on {device}; move it there, or to the CPU.")

@@ -6,6 +6,7 @@ meaning needs a migration in `_released.py`.
 
     true, 3, 0.5                          a constant
     "b", "h", "q", "kv", "score"          an argument; no "at" moves "own_b", "own_q" and "own_kv"
+    "row"                                 "q" + "surplus": where a query finds its element in a tensor
     [operation, x, ...]                   one of `jax_kernels.expr.nodes.OPERATIONS`
     ["take", table, index, ...]           an element; indices are clamped, so an axis of size 1 broadcasts
     ["size", table, axis]                 the length of an axis
@@ -14,10 +15,15 @@ meaning needs a migration in `_released.py`.
     ["let", {name: x, ...}, y]            y, in which, as in each later x, a name stands for its x
     ["at", side, operand, relative, x]    x, with the positions of "q" or "kv" read from an operand of shape [], [B]
                                           or [B, tokens], and if `relative`, added to what they were
+    ["at", "surplus", operand, false, x]  x, with "surplus" read from an operand of shape [B, queries]: how many more
+                                          queries than keys a query's sequence has, or 0
     ["at", "b", operand, false, x]        x, with "b" read from an operand of shape [B, queries], or the next one of
                                           shape [B, keys]; they agree wherever a pair attends
     ["bounded", x]                        x, but empty for a query outside the rows that x spans
     ["spans", length, x]                  x, which has so many rows
+    ["checked", x, where, cause, text]    x, which is undefined `where`; `jax_kernels.expr.faults` explains the rest
+    ["routed", rule...]                   the blocks that `topk_blocks` chooses from two operands, a query and a key
+    ["here"]                              true; it stands for such a node in the rest of its mask
     ["mask_mod" or "score_mod", script]   a recorded function of `flex.script`; its tensors are its operands
 
 A table is the number of an operand, or:
@@ -33,14 +39,19 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from jax_kernels.expr import nodes
 from jax_kernels.expr.nodes import Expr
-from jax_kernels.limits import MAX_LENGTH
+from jax_kernels.limits import MAX_LENGTH, MAX_SHIFT
 from torch_bsattn import _compat
 
 TRUE, FALSE = "true", "false"
 B, H, Q, KV, SCORE = '"b"', '"h"', '"q"', '"kv"', '"score"'
+OWN_Q, SURPLUS = '"own_q"', '"surplus"'
+ANY_LENGTH = 2**31 - 1
 _FUNCTIONS = ("mask_mod", "score_mod")
+_FAR_REACHING = MAX_SHIFT // 2  # a window this wide can tell one huge shift from another
 
 
 def apply(op: str, *args: str | int) -> str:
@@ -71,6 +82,16 @@ def shifted(operand: int, source: str) -> str:
     return at(Q, operand, apply("bounded", source), is_relative=True)
 
 
+def checked(source: str, undefined: str, cause: str, message: str | None) -> str:
+    """The message holds no character that JSON would escape."""
+    return apply("checked", source, undefined, cause, "null" if message is None else f'"{message}"')
+
+
+def routed(k: int, block_size: int, per_token: bool, causal: bool, pool: str, per_group: bool) -> str:
+    flags = [TRUE if flag else FALSE for flag in (per_token, causal, per_group)]
+    return apply("routed", k, block_size, flags[0], flags[1], f'"{pool}"', flags[2])
+
+
 def listed(operand: int, block_size: int) -> str:
     return apply("listed", operand, min(block_size, MAX_LENGTH))
 
@@ -79,12 +100,12 @@ def bigbird(*numbers: int) -> str:
     return apply("bigbird", *numbers)
 
 
-def by_blocks(table: str | int, rank: int, block_size: tuple[int, int], groups: int | None = None) -> str:
+def by_blocks(table: str | int, rank: int, block_size: tuple[int, int], groups: int | None = None, row: str = Q) -> str:
     """Reads a map of blocks [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H], or to [B, groups]."""
     rows, columns = min(block_size[0], MAX_LENGTH), min(block_size[1], MAX_LENGTH)
     head = H if groups is None else apply("group", groups)
-    element = take(table, *(B, head)[4 - rank :], apply("floordiv", Q, rows), apply("floordiv", KV, columns))
-    return spans(apply("mul", size(table, -2), rows), element)
+    element = take(table, *(B, head)[4 - rank :], apply("floordiv", row, rows), apply("floordiv", KV, columns))
+    return spans(apply("mul", size(table, -2), rows), element) if row == Q else element
 
 
 def function(kind: str, script: str) -> str:
@@ -113,26 +134,33 @@ def _words(source: str) -> frozenset[str]:
     return frozenset(leaf for leaf in _compat.tree_leaves(json.loads(source)) if isinstance(leaf, str))
 
 
+@torch.compiler.assume_constant_result
 def tells_examples_apart(source: str) -> bool:
     return not _words(source).isdisjoint(("b", "at"))
 
 
+@torch.compiler.assume_constant_result
 def is_shifted(source: str) -> bool:
     return "bounded" in _words(source)
 
 
+@torch.compiler.assume_constant_result
 def depends_on_length(source: str) -> bool:
     return "bigbird" in _words(source)
+
+
+@torch.compiler.assume_constant_result
+def may_hold_documents(source: str) -> bool:
+    return not _words(source).isdisjoint(("eq", "mask_mod"))
+
+
+def has_checks(source: str) -> bool:
+    return "checked" in _words(source)
 
 
 def counts_key_blocks(source: str) -> bool:
     """Whether the call's number of keys decides which blocks there are."""
     return not _words(source).isdisjoint(("bigbird", "listed"))
-
-
-def is_of_positions(source: str) -> bool:
-    """Whether it reads no table and no score."""
-    return _words(source).isdisjoint(("take", "size", "at", "score", *_FUNCTIONS))
 
 
 def has_functions(source: str) -> bool:
@@ -147,22 +175,146 @@ class Move(NamedTuple):
     is_relative: bool
 
 
+def _rewritten(source: str, change: Callable[[Any, int, tuple[Move, ...], Callable[[Any], Any]], Any]) -> str:
+    """`change(node, its first operand, the moves round it, visit)` gives a list's replacement, or None to go inside."""
+
+    def visit(node: Any, first: int, moves: tuple[Move, ...]) -> Any:
+        def inside(node: Any) -> Any:
+            match node:
+                case ["from", count, inner]:
+                    return ["from", count, visit(inner, first + count, moves)]
+                case ["at", side, operand, is_relative, inner]:
+                    return [*node[:-1], visit(inner, first, (*moves, Move(side, first + operand, is_relative)))]
+            return [visit(part, first, moves) for part in node]
+
+        if not isinstance(node, list):
+            return node
+        changed = change(node, first, moves, inside)
+        return inside(node) if changed is None else changed
+
+    return json.dumps(visit(json.loads(source), 0, ()))
+
+
 def without_functions(source: str, lower: Callable[[str, str, int, Sequence[Move]], str]) -> str:
     """Replaces each recorded function by `lower(kind, script, its first operand, the moves round it)`.
 
     That gives source which numbers operands from the call's first.
     """
 
-    def visit(node: Any, first: int, moves: tuple[Move, ...]) -> Any:
-        match node:
-            case ["from", count, inner]:
-                return ["from", count, visit(inner, first + count, moves)]
-            case ["at", side, operand, is_relative, inner]:
-                return [*node[:-1], visit(inner, first, (*moves, Move(side, first + operand, is_relative)))]
-            case [kind, script] if kind in _FUNCTIONS:
-                return ["from", -first, json.loads(lower(kind, json.dumps(script), first, moves))]
-            case list():
-                return [visit(part, first, moves) for part in node]
-        return node
+    def change(node: Any, first: int, moves: Sequence[Move], _: Any) -> Any:
+        if node[0] in _FUNCTIONS:
+            return ["from", -first, json.loads(lower(node[0], json.dumps(node[1]), first, moves))]
+        return None
 
-    return json.dumps(visit(json.loads(source), 0, ()))
+    return _rewritten(source, change)
+
+
+def messages(source: str) -> list[str]:
+    """Of its checks, the innermost first."""
+    found: list[str] = []
+    _rewritten(source, lambda node, *_: found.append(node[4]) if node[0] == "checked" and node[4] else None)
+    return found[::-1]
+
+
+class TableRead(NamedTuple):
+    """An axis of a built-in mask's operand, read at a position that was moved."""
+
+    operand: int
+    axis: int
+    side: str
+    block: int  # positions in one element
+    index: str  # type: ignore[assignment]
+    size: str
+
+
+def with_checks(
+    source: str,
+    of_read: Callable[[TableRead, Sequence[Move]], tuple[str, str] | None],
+    of_offset: Callable[[int, int], tuple[str, str]],
+) -> str:
+    """Each function gives (where the value is undefined, a message). The second gets the shifts that may matter."""
+    if "at" not in _words(source):
+        return source
+    short: list[TableRead] = []
+
+    def wrapped(node: Any, check: tuple[str, str]) -> Any:
+        return ["checked", node, *[json.loads(check[0])] * 2, check[1]]
+
+    def change(node: Any, first: int, moves: Sequence[Move], inside: Callable[[Any], Any]) -> Any:
+        match node:
+            case ["take", int(operand) | ["listed", operand, _] as table, *indices]:
+                result = node = ["take", table, *json.loads(json.dumps(indices).replace(Q, '"row"'))]
+                for axis, index in enumerate(node[2 : len(node) - (table != operand)]):
+                    word, block = index[1:] if isinstance(index, list) and index[0] == "floordiv" else (index, 1)
+                    side = "q" if word == "row" else word
+                    read = TableRead(
+                        first + operand, axis, side, block, json.dumps(index), size(json.dumps(table), axis)
+                    )
+                    if any(move.side == side != "b" for move in moves) and (check := of_read(read, moves)):
+                        result = wrapped(result, check)
+                        short.extend([read] * (side == "q"))
+                return result
+            case ["spans", length, inner]:
+                count, inner = len(short), inside([inner])[0]
+                return ["spans", length if len(short) == count else ANY_LENGTH, inner]
+            case ["at", "q", operand, True, ["bounded", inner]] if _tells_shifts_apart(inner):
+                return wrapped(inside(node), of_offset(first + operand, operand))
+        return None
+
+    return _rewritten(source, change)
+
+
+def _tells_shifts_apart(node: Any) -> bool:
+    leaves = _compat.tree_leaves(node)
+    return any(x in ("mask_mod", "bounded") or (type(x) is int and _FAR_REACHING <= x < ANY_LENGTH) for x in leaves)
+
+
+@torch.compiler.assume_constant_result
+def routers(source: str) -> tuple[tuple[Any, ...], ...]:
+    """For each "routed" node: (its first operand, its rule, the rest of its mask, whether it is shifted, the rule's
+    block size, `per_token` and `causal`). The rest is all that is and-ed with it."""
+    if "routed" not in _words(source):
+        return ()
+    found = []
+
+    def note(node: Any, first: int, moves: Sequence[Move], _: Any) -> None:
+        if node[0] != "routed":
+            return
+        if not all(move.is_relative for move in moves):
+            raise ValueError(
+                "topk_blocks counts its blocks from the start of the row, so it cannot be part of a pattern for each "
+                "document; and it with `masks.documents(ids)` instead, and it chooses within each document."
+            )
+        rest = json.dumps(_rest(json.loads(source), first, True)[0])
+        found.append((first, json.dumps(node[1:]), rest, bool(moves), tuple(node[2:5])))
+
+    _rewritten(source, note)
+    return tuple(found)
+
+
+def _rest(node: Any, operand: int, holds: bool) -> tuple[Any, bool]:
+    """(the node without routers, whether it has the one with this first operand). The others may choose any block."""
+    match node:
+        case ["routed", *_]:
+            return (["here"], True) if operand == 0 else (holds, False)
+        case ["not", inner]:
+            inner, has_it = _rest(inner, operand, not holds)
+            return (inner if has_it else ["not", inner]), has_it
+        case ["and" | "or" as op, *parts]:
+            (left, in_left), (right, in_right) = (_rest(part, operand, holds) for part in parts)
+            if op == "or" and (in_left or in_right):
+                return left if in_left else right, True
+            return [op, left, right], in_left or in_right
+        case ["from" | "at" | "bounded", *_, inner]:
+            inner, has_it = _rest(inner, operand - (node[1] if node[0] == "from" else 0), holds)
+            return [*node[:-1], inner], has_it
+    return node, False
+
+
+@torch.compiler.assume_constant_result
+def with_choices(source: str, choices: tuple[str, ...]) -> str:
+    """With these in the place of the `routers`. They number operands from the call's first."""
+    left = iter(choices)
+    return _rewritten(
+        source, lambda node, first, *_: ["from", -first, json.loads(next(left))] if node[0] == "routed" else None
+    )

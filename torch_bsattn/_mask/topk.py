@@ -1,119 +1,138 @@
-"""Chooses each query block's key blocks from the queries and keys themselves, in torch, on their device."""
+"""`topk_blocks`: a mask that holds queries and keys, and becomes lists of blocks once the whole mask is known."""
 
 from __future__ import annotations
+
+import json
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jax_kernels import limits
+from jax_kernels import attention, records, routing
 from jax_kernels.arrays import ceil_div
-from torch_bsattn import _checks
+from jax_kernels.records import Inputs
+from torch_bsattn import _checks, _transports
+from torch_bsattn._attention import buckets
+from torch_bsattn._mask import syntax
+from torch_bsattn._mask.flex import lowering
+from torch_bsattn._mask.operands import Operand, Sizes, check, listed_blocks, mark_bools, prepare, with_bools
 
-_LARGE = 1e38
+_NAME = "topk_blocks' routing"
+_UNALIGNED = (
+    "topk_blocks needs the first query of each block, but the shift starts inside one; give it the queries of the "
+    "whole sequence and shift it too, shift by a multiple of its block_size, or route each token with (1, n)."
+)
 
 
-def best_blocks(
+def unrouted(
     query: Tensor, key: Tensor, k: int, block_size: tuple[int, int], causal: bool, pool: str, per_group: bool
-) -> Tensor:
-    """int [B, H or Hkv, q_blocks, 1 + k or fewer]: the number of each block's own keys, then its best others, or -1."""
+) -> tuple[str, tuple[Operand, ...]]:
+    """The mask's source and operands."""
     _check(query, key)
     if block_size[0] not in (1, block_size[1]):
         raise ValueError(f"block_size is {block_size}; pass one size for both sides, or (1, n) to route each token.")
     if not isinstance(pool, str) or pool not in ("mean", "max"):
         raise ValueError(f'pool is {pool!r}; pass "mean" or "max".')
-    choose = _as_one_operator if torch.compiler.is_exporting() else _choose
-    return choose(query.detach(), key.detach(), k, block_size[1], causal, block_size[0] == 1, pool, per_group)
+    return syntax.routed(k, block_size[1], block_size[0] == 1, causal, pool, per_group), (
+        Operand(query.detach(), _NAME, ("batch", "groups", "q", "any"), "as it is"),
+        Operand(key.detach(), _NAME, ("batch", "any", "kv", "any"), "as it is"),
+    )
 
 
-@torch.library.custom_op("torch_bsattn::best_blocks", mutates_args=())
-def _as_one_operator(
-    query: Tensor, key: Tensor, k: int, block_size: int, causal: bool,
-    per_token: bool = False, pool: str = "mean", per_group: bool = False,
-) -> Tensor:  # fmt: skip
-    """Traced, the choice would tie an exported program to lengths with the same kind of last block.
+def routed(
+    source: str, operands: tuple[Operand, ...], sizes: Sizes, device: torch.device
+) -> tuple[str, tuple[Operand, ...]]:
+    """The mask with each router's choice in its place. The other operands keep their numbers."""
+    routers = syntax.routers(source)
+    if not routers:
+        return source, operands
+    blank = Operand(torch.zeros(1, dtype=torch.int32, device=device), _NAME, ("any",))
+    of_routers = [router[0] + step for router in routers for step in (0, 1)]
+    for number in of_routers:
+        check(operands[number], sizes, device)
+    results = [blank if number in of_routers else operand for number, operand in enumerate(operands)]
+    tables, leaves = prepare(tuple(results), sizes, device), []
+    for first, text, context, is_shifted, (block_size, per_token, causal) in routers:
+        query, key = (_prepared(operands[first + step].tensor, device) for step in (0, 1))
+        if syntax.tells_examples_apart(context):
+            query, key = query.expand(sizes.batch, -1, -1, -1), key.expand(sizes.batch, -1, -1, -1)
+        q_len, kv_len = query.shape[2], key.shape[2]
+        # Fewer queries than keys are the call's own, and lie where a shift says, if there is one.
+        is_whole = not (syntax.is_shifted(context) and q_len == sizes.q_len and q_len != kv_len)
+        may_straddle = not per_token and syntax.may_hold_documents(context)
+        count = 2 if may_straddle and not causal else 1
+        arguments = text, context, count, is_whole, mark_bools(tables), sizes.heads, sizes.q_len
+        followed, *lists = _transports.call_operator(choose, device, [query, key, *tables], *arguments)
 
-    So would an axis that may have size 1, and a lone block is therefore followed by an empty one.
-    """
-    best = _choose(query, key, k, block_size, causal, per_token, pool, per_group)
-    return F.pad(best, (0, 0, 0, max(0, 2 - best.shape[2])), value=-1)
-
-
-@_as_one_operator.register_fake
-def _(
-    query: Tensor, key: Tensor, k: int, block_size: int, causal: bool,
-    per_token: bool = False, pool: str = "mean", per_group: bool = False,
-) -> Tensor:  # fmt: skip
-    q_blocks, kv_blocks = ceil_div(query.shape[2], 1 if per_token else block_size), ceil_div(key.shape[2], block_size)
-    heads = (key if per_group else query).shape[1]
-    shape = (query.shape[0], heads, torch.sym_max(q_blocks, 2), 1 + torch.sym_min(k, kv_blocks))
-    return query.new_empty(shape, dtype=torch.int64)
-
-
-def _choose(
-    query: Tensor, key: Tensor, k: int, block_size: int, causal: bool, per_token: bool, pool: str, per_group: bool
-) -> Tensor:
-    # A block's first query is the only one that is not in the future of another.
-    rows = query if per_token else query[:, :, ::block_size] if causal else _block_means(query, block_size)
-    rows = rows.unflatten(1, (key.shape[1], -1))
-    if per_group and pool == "mean":  # the same sum, before the products
-        rows = rows.sum(2, keepdim=True, dtype=torch.float32)
-    columns = _block_means(key, block_size) if pool == "mean" else key.float()
-    count, kv_blocks = rows.shape[3], ceil_div(key.shape[2], block_size)
-
-    def choose_for(first: int, last: int) -> Tensor:
-        band = rows[:, :, :, first:last].float()
-        scores = _products(band.flatten(2, 3), columns).unflatten(2, band.shape[2:4])
-        if pool == "max":
-            scores = _block_maxima(scores, block_size)
-        own = torch.arange(first, last, device=query.device)
-        if per_token:
-            own = torch.arange(ceil_div(count, block_size), device=query.device)[:, None]
-            own = own.expand(-1, min(block_size, count)).flatten()[first:last]  # torch_xla's `//` rounds
-        return _best(scores.sum(2) if per_group else scores.flatten(1, 2), own[:, None], min(k, kv_blocks), causal)
-
-    row_bytes = 4 * rows.shape[0] * rows.shape[1] * rows.shape[2] * columns.shape[2]
-    if count * row_bytes <= limits.BAND_BYTES:
-        return choose_for(0, count)
-    band = max(limits.BAND_BYTES // row_bytes, 1)
-    return torch.cat([choose_for(first, min(first + band, count)) for first in range(0, count, band)], 2)
+        row, choices = syntax.Q if is_whole else syntax.OWN_Q, syntax.FALSE
+        follows = syntax.take(len(results), syntax.B, row)
+        results.append(Operand(followed, _NAME, ("any", "any"), "as it is"))
+        for number, indices in enumerate(lists):
+            sides = 1 if per_token else block_size, block_size
+            listed, operand = listed_blocks(indices, _NAME, sides, (q_len, kv_len), row=row)
+            choice = syntax.numbered_from(len(results), listed)
+            results.append(operand.changed(indices, is_shifted))
+            if may_straddle:
+                block = syntax.apply("floordiv", row, block_size)
+                own = block if is_whole else syntax.take(len(results) - 1, syntax.B, 0, block, 0)
+                is_own = syntax.apply("eq", own, syntax.apply("floordiv", syntax.KV, block_size))
+                may_follow = syntax.apply("eq", follows, number + 1)
+                choice = syntax.apply(
+                    "and", choice, syntax.apply("or", may_follow, is_own) if number == 0 else may_follow
+                )
+            choices = syntax.apply("or", choices, choice)
+        if not is_whole and not per_token:
+            is_unaligned = syntax.apply("eq", follows, routing.UNALIGNED)
+            choices = syntax.checked(choices, is_unaligned, is_unaligned, _UNALIGNED)
+        leaves.append(choices)
+    return syntax.with_choices(source, tuple(leaves)), tuple(results)
 
 
-def _best(scores: Tensor, own: Tensor, k: int, causal: bool) -> Tensor:
-    def eligible(block: Tensor) -> Tensor:
-        return block < own if causal else block != own
-
-    # Finite, so that no eligible block ties with the others.
-    scores = torch.where(scores == scores, scores, -_LARGE).clamp(-_LARGE, _LARGE)
-    scores = scores.masked_fill(~eligible(torch.arange(scores.shape[3], device=scores.device)), -torch.inf)
-    best = scores.topk(k, sorted=False).indices
-    return torch.cat([own.expand(*scores.shape[:3], 1), best.masked_fill(~eligible(best), -1)], 3)
+def _prepared(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device) if tensor.dtype in _checks.FLOATS else tensor.to(device, torch.float32)
 
 
-def _block_maxima(scores: Tensor, block_size: int) -> Tensor:
-    """Along the last axis."""
-    size = min(block_size, max(scores.shape[-1], 1))
-    if missing := -scores.shape[-1] % size:
-        scores = F.pad(scores, (0, missing), value=-torch.inf)
-    return scores.unflatten(-1, (scores.shape[-1] // size, size)).amax(-1)
+def _blank_choice(tensors: list[Tensor], text: str, context: str, count: int, *_: Any) -> list[Tensor]:
+    """An axis that may have size 1 would tie an exported program to some lengths, so there are two rows or more."""
+    (query, key), rule = tensors[:2], routing.Rule(*json.loads(text))
+    rows = torch.sym_max(ceil_div(query.shape[2], 1 if rule.per_token else rule.block_size), 2)
+    columns = 1 + torch.sym_min(rule.k, ceil_div(key.shape[2], rule.block_size))
+    shapes = [(query.shape[0], (key if rule.per_group else query).shape[1], rows, columns)] * count
+    return [query.new_empty(shape, dtype=torch.int32) for shape in [(query.shape[0], query.shape[2]), *shapes]]
 
 
-def _block_means(tokens: Tensor, block_size: int) -> Tensor:
-    """float32 [B, H, blocks, D]. The last block may be short."""
-    whole = tokens.shape[2] // block_size
-    blocks = tokens[:, :, : whole * block_size].unflatten(2, (whole, block_size))
-    means = blocks.mean(3, dtype=torch.float32)
-    if whole * block_size == tokens.shape[2]:
-        return means
-    return torch.cat([means, tokens[:, :, whole * block_size :].mean(2, True, dtype=torch.float32)], 2)
+@_transports.operator("route")
+def choose(
+    tensors: list[Tensor], text: str, context: str, count: int, is_whole: bool, bools: str, heads: int, q_len: int
+) -> list[Tensor]:
+    """`routing.choose`, of the query, the key and the context's operands, for a call of so many heads and queries."""
+    (query, key, *operands), blanks = tensors, _blank_choice(tensors, text, context, count)
+    if not query.numel() or not key.numel():
+        return [blank.zero_() for blank in blanks]
+    sizes = Sizes(query.shape[0], heads, q_len, key.shape[2])
+    (context,), operands = lowering.lower([context], with_bools(operands, bools), sizes, query.device)
+    is_self = query.shape[2] == key.shape[2] or not is_whole
+    route = routing.Route(routing.Rule(*json.loads(text)), context, heads, count, is_whole, is_self)
+    inputs = Inputs(query, key, key[..., :0], operands=tuple(operands))
+    inputs = buckets.padded(attention.Options(mask=context, score_mod=text), inputs).inputs
+    slots, given = records.flatten(inputs._replace(value=None))
+    followed, *lists = _transports.call(routing.choose, route._replace(slots=slots), given)
+    rows, columns = blanks[1].shape[2:]
+    lists = [F.pad(x[:, :, :rows, :columns], (0, 0, 0, max(rows - x.shape[2], 0)), value=-1) for x in lists]
+    return [x.contiguous() for x in (followed[:, : query.shape[2]], *lists)]
 
 
-def _products(rows: Tensor, columns: Tensor) -> Tensor:
-    """In float32 under autocast too, where rounding would make ties."""
-    if rows.device.type != "meta" and torch.is_autocast_enabled(rows.device.type):
-        with torch.autocast(rows.device.type, enabled=False):
-            return rows @ columns.mT
-    return rows @ columns.mT
+choose.register_fake(_blank_choice)
+
+
+@choose.register_vmap
+def _(info: Any, in_dims: Any, tensors: list[Tensor], *others: Any) -> tuple[list[Tensor], list[int]]:
+    def example(number: int) -> list[Tensor]:
+        return [x if dim is None else x.select(dim, number) for x, dim in zip(tensors, in_dims[0], strict=True)]
+
+    results = list(map(torch.stack, zip(*(choose(example(n), *others) for n in range(info.batch_size)), strict=True)))
+    return results, [0] * len(results)
 
 
 def _check(query: Tensor, key: Tensor) -> None:

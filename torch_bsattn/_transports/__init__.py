@@ -72,6 +72,17 @@ def apply(function: Any, device: torch.device, *args: Any) -> Any:
     return function.apply(*args)
 
 
+def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a PyTorch operator of a function that uses `call`, which no CUDA graph can capture."""
+    options: dict[str, Any] = {"mutates_args": (), "schema": schema, "tags": (torch.Tag.cudagraph_unsafe,)}
+    return torch.library.custom_op(f"torch_bsattn::{name}", **options)  # type: ignore[no-any-return]
+
+
+def call_operator(op: Any, device: torch.device, *args: Any) -> Any:
+    """One of our operators that has no gradient, of tensors on `device`."""
+    return _transport("jax").call_operator(op, *args) if device.type == "jax" else op(*args)
+
+
 def target_for(tensor: torch.Tensor) -> Target:
     """The target that `call` gives a function of this tensor."""
     device_type = tensor.device.type

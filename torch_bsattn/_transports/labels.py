@@ -9,10 +9,16 @@
 from __future__ import annotations
 
 import os
+import re
 
 import torch
 from torch import Tensor
 
+from torch_bsattn import _compat
+
+_WIDE_RESULT = re.compile(r"->\(s64\[")
+_MOST_GRAPHS = 256
+_are_wide: dict[bytes, bool] = {}  # by the hash of a tensor's graph
 _STORED = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
@@ -27,6 +33,32 @@ def stored_dtype(tensor: Tensor) -> torch.dtype:
 
 def may_hold_int64(integers: Tensor) -> bool:
     return integers.device.type == "xla" and os.environ.get("XLA_USE_32BIT_LONG", "0").lower() in ("0", "false")
+
+
+def holds_int64(tensor: Tensor) -> bool:
+    """Whether it says a narrower integer type. Only its graph knows, and that is built once for each structure."""
+    if tensor.dtype not in (torch.int32, torch.int16, torch.int8, torch.uint8) or not may_hold_int64(tensor):
+        return False
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or _compat.fake_mode():  # those have torch's dtypes
+        return False
+    import torch_xla
+
+    tensors = [torch.func.debug_unwrap(tensor)]
+    if not torch_xla._XLAC._check_tensor_need_materialization(tensors)[0]:
+        return False
+    graph = torch_xla._XLAC._get_graph_hash(tensors)
+    if graph not in _are_wide:
+        if len(_are_wide) == _MOST_GRAPHS:
+            _are_wide.clear()
+        _are_wide[graph] = bool(_WIDE_RESULT.search(torch_xla._XLAC._get_xla_tensors_hlo(tensors).partition("\n")[0]))
+    return _are_wide[graph]
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    """A contiguous clone. torch_xla's Dynamo bridge takes two clones of a tensor for one result, and then miscounts."""
+    if tensor.device.type != "xla":
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return (tensor.logical_or(tensor) if tensor.dtype == torch.bool else tensor * 1).contiguous()
 
 
 def as_int64(integers: Tensor) -> Tensor:

@@ -87,6 +87,13 @@ def apply(function: Any, *args: Any) -> Any:
     return _Differentiable.apply(function, *args)
 
 
+def call_operator(operator: Any, *args: Any) -> Any:
+    """A custom operator that has no gradient."""
+    args = jax.tree.map(lambda x: _tensors(jax.lax.stop_gradient(x.jax())) if hasattr(x, "jax") else x, args)
+    with _operators_inlined():
+        return operator(*args)
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Any, *args: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -15,11 +14,12 @@ from torch_bsattn import _compat, _transports
 from torch_bsattn._mask.flex import rules, script
 
 aten = torch.ops.aten
+LOOKUPS = ("index", "embedding", "take", "index_select", "gather")
 _lock = threading.Lock()  # the tracer's state belongs to the process
 
 
 class Graph:
-    def __init__(self, text: str, forms: Sequence[script.Form]) -> None:
+    def __init__(self, text: str, forms: Sequence[script.Form], has_surplus: bool) -> None:
         blanks = script.blank_arguments(text, forms)
         script.run(text, {**blanks, "score": blanks["score"].clone().requires_grad_()})  # for what it refuses
         pure = torch.func.functionalize(lambda arguments: script.run(text, arguments))
@@ -38,10 +38,34 @@ class Graph:
         self.arguments: dict[fx.Node, str] = dict(zip(graph.find_nodes(op="placeholder"), blanks, strict=True))
         # The arguments that each node depends on, and "captured" if it reads a captured tensor.
         self.reads = {
-            node: frozenset(["captured" if name[0] == "t" else name]) for node, name in self.arguments.items()
+            node: frozenset(["captured" if name[0] == "t" else "q" if name == script.ROW else name])
+            for node, name in self.arguments.items()
         }
-        for node in self.nodes[len(blanks) :]:
-            self.reads[node] = frozenset().union(*(self.reads[used] for used in node.all_input_nodes))
+        calls_in_order, self.nodes = self.nodes[len(blanks) :], self.nodes[: len(blanks)]
+        named = {name: node for node, name in self.arguments.items()}
+        at_rows = {named["q"]: named[script.ROW]}
+        for node in calls_in_order:
+            if has_surplus and rules.name_of(node) in LOOKUPS:
+                node.args = node.args[0], *fx.map_arg(node.args[1:], lambda index: self._at_row(index, at_rows))
+            self._append(node)
+
+    def _append(self, node: fx.Node) -> fx.Node:
+        self.reads[node] = frozenset().union(*(self.reads[used] for used in node.all_input_nodes))
+        self.nodes.append(node)
+        return node
+
+    def _at_row(self, node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
+        """An index of the query alone, with "row" in the place of "q"."""
+        if node not in copies and node not in self.arguments and "q" in self.reads[node] and not self.is_pairwise(node):
+            copies[node] = self._append(node.graph.node_copy(node, lambda used: self._at_row(used, copies)))
+        return copies.get(node, node)
+
+    def add(self, op: Callable[..., Tensor], *args: Any) -> fx.Node:
+        """One more call, after all the others."""
+        node = self.result.graph.call_function(op, args)
+        blanks = fx.map_arg(args, lambda x: torch.empty(example(x).shape, dtype=example(x).dtype, device=script.META))
+        node.meta["val"] = op(*blanks)
+        return self._append(node)
 
     def is_pairwise(self, node: fx.Node) -> bool:
         return "score" in self.reads[node] or {"q", "kv"} <= self.reads[node]
@@ -76,7 +100,9 @@ class Graph:
         return values[last]
 
 
-traced = functools.lru_cache(256)(lambda text, forms, default_dtype: Graph(text, forms))
+def outside(index: Tensor, low: int, high: int) -> Tensor:
+    index = index.long()
+    return (index < low) | (index >= high)
 
 
 def trace(function: Callable[..., Any], decompositions: Any, *blanks: Any) -> fx.Graph:
@@ -99,7 +125,7 @@ def call(node: Any, value_of: Any, device: torch.device) -> Any:
         args = args[:3]
     if rules.name_of(node) in ("view", "unsafe_view") and isinstance(args[1], list):  # vmap changes strides
         return args[0].reshape(args[1])
-    if not isinstance(example(node), Tensor) or rules.name_of(node) == "getitem":
+    if not isinstance(example(node), Tensor) or rules.name_of(node) in ("getitem", "outside"):
         return node.target(*args, **kwargs)
     return _transports.call_aten(node.target, args, kwargs, example(node).dtype, device)
 

@@ -6,28 +6,29 @@ It waits for the call because the lengths decide which integers fit in 32 bits, 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
-from jax_kernels.expr import nodes
-from jax_kernels.expr.parse import Reader
-from jax_kernels.expr.scope import Scope
+from jax_kernels.expr import nodes, ranges
+from jax_kernels.expr.ranges import Interval
 from jax_kernels.expr.typed import Unsupported
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 from torch_bsattn import _compat
-from torch_bsattn._mask import syntax
-from torch_bsattn._mask.flex import graph, overruns, pullback, record, script
+from torch_bsattn._mask import coverage, syntax
+from torch_bsattn._mask.flex import graph, pullback, record, script
+from torch_bsattn._mask.flex.overruns import Overruns
 from torch_bsattn._mask.flex.replay import Replay
 from torch_bsattn._mask.flex.translate import Table, Translation
 from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._mask.syntax import Move
 
 _CARRIED = (torch.bool, torch.int32, torch.float32)
-_ANY_LENGTH = 2**31 - 1
 
 
 class Lowered(NamedTuple):
@@ -59,8 +60,6 @@ def lower(
     sources: Sequence[str], operands: list[Tensor], sizes: Sizes, device: torch.device
 ) -> tuple[Sequence[str], list[Tensor]]:
     """The sources share the operands. Those keep their numbers, and the tables follow them. Masks come first."""
-    if not any(map(syntax.has_functions, sources)):
-        return sources, operands
     return lower_with_gradients(sources, operands, (), sizes, device)[:2]
 
 
@@ -71,6 +70,8 @@ def lower_with_gradients(
 
     An operand that a source names itself, outside any function, is its own table.
     """
+    shapes = tuple(operand.shape for operand in operands)
+    sources = [coverage.with_checks(sources[0], shapes, sizes.kv_len), *sources[1:]]
     if not any(map(syntax.has_functions, sources)):
         return Lowered(sources, operands, tuple(learned), list)
     forms = tuple((tuple(operand.shape), operand.dtype) for operand in operands)
@@ -132,13 +133,12 @@ def _planned(
 ) -> _Plan:
     wanted: list[_Wanted] = []
     captured: set[int] = set()
-    lowered: list[str] = []
 
     def function(kind: str, text: str, first: int, moves: Sequence[Move]) -> str:
         own = forms[first : first + len(script.ranks(text))]
         captured.update(range(first, first + len(own)))
         record.check_result(kind, *script.form_of_result(text, own, default))
-        traced = graph.traced(text, own, default)
+        traced, found = _traced(text, own, default, any(move.side == "surplus" for move in moves))
         numbers = {f"t{number - first}": number for number in learned}
         flowing = traced.differentiated(numbers)
         translation = _translated(kind, traced, sizes, moves, flowing)
@@ -150,23 +150,42 @@ def _planned(
             wanted.append(_Wanted(table, traced, first, moves, owners))
             return len(forms) + len(wanted) - 1
 
-        source, moved = syntax.written(translation.result, number_of), {move.side for move in moves}
-        for read in translation.reads:
-            is_guarded = read.is_guarded(translation.limits)
-            if read.position == "q" and "q" in moved:  # of a guarded tensor, only the rows before the first are outside
-                source = syntax.spans(_ANY_LENGTH if is_guarded else min(read.covered, _ANY_LENGTH), source)
-            elif read.position not in moved and not is_guarded:
-                overruns.check(kind, read, translation.result, sizes, "q" in moved)
-        if kind == "score_mod" and not moves and all(map(syntax.is_of_positions, lowered)):
-            reader = Reader(Scope(*sizes), ())
-            mask = functools.reduce(functools.partial(nodes.apply, "and"), map(reader.read, lowered), nodes.TRUE)
-            for pair_read in set(translation.pair_reads):
-                overruns.check_pairs(pair_read, translation.result, mask, sizes)
+        result, undefined = translation.result, translation.condition(found.of_positions)
+        if (of_scores := translation.condition(found.of_scores)) != nodes.FALSE:
+            result = nodes.apply("where", of_scores, math.nan, result)
+        source = syntax.written(result, number_of)
+        if undefined != nodes.FALSE:
+            causes = {check: cause for check in found.checks if (cause := translation.condition(check)) != nodes.FALSE}
+            conditions = undefined, functools.reduce(functools.partial(nodes.apply, "or"), causes.values())
+            axes = " or ".join(dict.fromkeys(str(found.checks[check]) for check in causes))
+            message = (
+                f"the {kind} indexes an axis of size {axes} out of range; capture a tensor that covers every pair "
+                "which attends, hide the other pairs, or clamp the index."
+            )
+            where, why = (syntax.written(condition, number_of) for condition in conditions)
+            source = syntax.checked(source, where, why, message)
+        if kind == "mask_mod" and translation.rows and any(move.side == "q" for move in moves):
+            return syntax.spans(_span(min(translation.rows), undefined, sizes, moves), source)
         return source
 
-    for source in sources:
-        lowered.append(script.apart(syntax.without_functions, source, function))
-    return _Plan(lowered, wanted, captured)
+    return _Plan([script.apart(syntax.without_functions, source, function) for source in sources], wanted, captured)
+
+
+@functools.lru_cache(256)
+def _traced(
+    text: str, forms: Sequence[script.Form], default: torch.dtype, has_surplus: bool
+) -> tuple[graph.Graph, Overruns]:
+    traced = graph.Graph(text, forms, has_surplus)
+    return traced, Overruns(traced)
+
+
+def _span(covered: int, undefined: nodes.Expr, sizes: Sizes, moves: Sequence[Move]) -> int:
+    """As for a built-in mask, a shifted query that lies past both the last key and the tensors attends to nothing."""
+    if covered < sizes.kv_len or covered > MAX_POSITION or not all(move.is_relative for move in moves):
+        return syntax.ANY_LENGTH
+    ends = {nodes.Q: (covered, covered), nodes.KV: (0, sizes.kv_len - 1)}
+    bounds = ranges.over(undefined, lambda _: None, {x: Interval(*map(np.int32, ends[x])) for x in ends})
+    return covered if bounds and bounds.low else syntax.ANY_LENGTH
 
 
 def _translated(
@@ -187,7 +206,9 @@ def _translated(
 def _ends(sizes: Sizes, moves: Sequence[Move]) -> dict[str, tuple[int, int]]:
     """The least and the greatest value of each position."""
     ends = {name: (0, size - 1) for name, size in zip(script.POSITIONS, sizes, strict=True)}
+    reach = MAX_SHIFT + 1
     for side, _, is_relative in moves:
-        low, high = (ends[side][0] - MAX_SHIFT, ends[side][1] + MAX_SHIFT) if is_relative else (-MAX_LENGTH, MAX_LENGTH)
+        low, high = (ends[side][0] - reach, ends[side][1] + reach) if is_relative else (-MAX_LENGTH, MAX_LENGTH)
         ends[side] = max(low, -MAX_POSITION), min(high, MAX_POSITION)
+    ends[script.ROW] = ends["q"][0], ends["q"][1] + MAX_LENGTH
     return ends

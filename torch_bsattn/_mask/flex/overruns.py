@@ -1,112 +1,104 @@
-"""A tensor that is too short for the position that indexes it: a mistake, unless the function masks the rest."""
+"""Adds to a function's graph the calls that say where its result rests on an index out of range.
+
+torch would raise there. The kernels clamp the index, which is harmless where another part of the function decides the
+result, as in `(kv < 100) & table[kv]`.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor, fx
 
-from jax_kernels.expr import integers, ranges
-from jax_kernels.expr.nodes import Expr
-from jax_kernels.expr.ranges import Interval
-from torch_bsattn._mask.flex.script import POSITIONS
-from torch_bsattn._mask.operands import Sizes
+from torch_bsattn._mask.flex import rules
+from torch_bsattn._mask.flex.graph import LOOKUPS, Graph, example, outside
 
-_COUNTED = {"b": "examples", "h": "heads", "q": "queries", "kv": "keys"}
-_RUN = 64  # positions in a row that are tried, so that a period does not hide them all
-
-
-class Read(NamedTuple):
-    """A tensor's axis of `size` is read at `index`, which is `position // block`."""
-
-    position: str
-    size: int
-    block: int
-    index: Expr  # type: ignore[assignment]
-
-    @property
-    def covered(self) -> int:
-        return self.size * self.block
-
-    def is_guarded(self, limits: Sequence[tuple[str, int | None]]) -> bool:
-        """Whether the function compares the position with what may be the tensor's end, as in `kv < length`."""
-        own = [limit for position, limit in limits if position == self.position]
-        return any(limit is None or self.covered - self.block <= limit <= self.covered for limit in own)
+aten = torch.ops.aten
+_ANDS, _ORS = ("logical_and", "bitwise_and", "mul", "minimum"), ("logical_or", "bitwise_or", "add", "maximum")
+_Flag = fx.Node | None  # a bool that broadcasts to its node's shape; None is false
 
 
-class PairRead(NamedTuple):
-    """An axis of `size` is read for each pair, at `index`, to which a negative one has been wrapped."""
+class Overruns:
+    """Those of an index that depends on the score can only be found in the kernel, and all others outside it."""
 
-    index: Expr  # type: ignore[assignment]
-    size: int
+    def __init__(self, graph: Graph) -> None:
+        self._graph, nodes = graph, graph.needed(graph.result)
+        self._own = {node: list(self._checks(node)) for node in nodes}
+        every = [check for checks in self._own.values() for check in checks]
+        # For each read: whether it is out of range anywhere, and the size of its axis.
+        self.checks = {self._any(check): check.args[2] for check in every if not self._reads_score(check)}
+        self.of_positions = self._undefined(nodes, lambda node: not self._reads_score(node))
+        self.of_scores = self._undefined(nodes, lambda _: True) if len(self.checks) < len(every) else None
 
+    def _reads_score(self, node: fx.Node) -> bool:
+        return "score" in self._graph.reads[node]
 
-def check_pairs(read: PairRead, result: Expr, mask: Expr, sizes: Sizes) -> None:
-    """Raises if the positions alone show that a pair which attends reads outside the table.
+    def _checks(self, node: fx.Node) -> Any:
+        for index, size, may_be_negative in _indices(node):
+            reads = self._graph.reads[index]
+            broadcasts = size == 1 and reads and reads <= {"b", "h"}
+            if example(index).dtype != torch.bool and not broadcasts:
+                yield self._graph.add(outside, index, -size * may_be_negative, size)
 
-    It tries the first and the last row and column, which have every distance.
-    """
-    low, high = integers.ends(read.index)
-    is_exact = read.index.is_static and all(node.op != "to_int" for node in read.index.walk())
-    if (low >= 0 and high < read.size) or not is_exact or read.index.reads <= {"q"} or read.index.reads <= {"kv"}:
-        return
-    whole = dict(zip(POSITIONS, (np.arange(size, dtype=np.int32) for size in sizes), strict=True))
-    for side in ("q", "kv") if all(sizes) else ():
-        axes = [whole[name] if name == side else np.unique(whole[name][[0, -1]]) for name in POSITIONS]
-        positions = dict(zip(POSITIONS, np.ix_(*axes), strict=True))
-        known = _known(positions)
-        index, attends = (ranges.over(x, lambda _: None, known) for x in (read.index, mask))
-        if index is None or attends is None:
-            return
-        is_outside = ((index.high < 0) | (index.low >= read.size)) & attends.low
-        if is_outside.any() and (is_outside := is_outside & _may_depend(result, read.index, positions)).any():
-            q, kv, at = (np.broadcast_to(x, is_outside.shape)[is_outside][0] for x in (*np.ix_(*axes)[2:], index.low))
-            raise ValueError(
-                f"the score_mod indexes an axis of size {read.size} at {at - read.size * (at < 0)}, for query {q} and "
-                f"key {kv}; capture a table that covers every pair which attends, or clamp the index."
-            )
+    def _undefined(self, nodes: Sequence[fx.Node], is_known: Callable[[fx.Node], bool]) -> _Flag:
+        flags: dict[Any, _Flag] = {}
 
+        def where(condition: Any, flag: _Flag, wanted: bool = True) -> _Flag:
+            if flag is None or not isinstance(condition, fx.Node) or not is_known(condition):
+                return flag
+            condition = condition if wanted else self._graph.add(aten.logical_not.default, condition)
+            return self._graph.add(aten.logical_and.default, condition, flag)
 
-def check(kind: str, read: Read, result: Expr, sizes: Sizes, is_shifted: bool) -> None:
-    length, counted = sizes[POSITIONS.index(read.position)], _COUNTED[read.position]
-    if read.covered >= length or (read.size == 1 and read.position in ("b", "h")):
-        return
-    rows = max(sizes.q_len, sizes.kv_len) if is_shifted else sizes.q_len
-    if _may_depend(result, read.index, _samples(read, sizes._replace(q_len=rows))).any():
-        raise ValueError(
-            f"the {kind} indexes a tensor that covers {read.covered} {counted} but the call has {length}; capture "
-            f"one for {length} {counted}, or clamp the index."
-        )
+        for node in nodes:
+            op, like = rules.name_of(node), example(node)
+            parts = [flags[used] for used in node.all_input_nodes] + list(filter(is_known, self._own[node]))
+            if not any(parts) or op in rules.FILLS:
+                parts = []
+            elif op == "where":
+                condition, left, right = map(flags.get, node.args)
+                parts = [condition, where(node.args[0], left), where(node.args[0], right, False)]
+            elif op in _ANDS + _ORS and all(getattr(example(x), "dtype", None) == torch.bool for x in node.args):
+                left, right = map(flags.get, node.args)
+                both = left and right and self._graph.add(aten.logical_and.default, left, right)
+                parts = [both, where(node.args[1], left, op in _ANDS), where(node.args[0], right, op in _ANDS)]
+            elif not _keeps_places(node, like, flags):
+                parts = [self._any(part) for part in parts if part]
+            present = [part for part in parts if part]
+            flags[node] = functools.reduce(self._either, present) if present else None
+        return flags[self._graph.result]
 
+    def _any(self, flag: fx.Node) -> fx.Node:
+        return self._graph.add(aten.any.default, flag) if example(flag).dim() else flag
 
-def _samples(read: Read, sizes: Sizes) -> dict[str, np.ndarray]:
-    """A grid of positions that read past the tensor's end: those at the edges, and tokens next to the end."""
-    axes = []
-    for position, length in zip(POSITIONS, sizes, strict=True):
-        first = read.covered if position == read.position else 0
-        places = [first, length - 1]
-        if position in ("q", "kv"):
-            places += [start + step for start in (first, read.covered, length) for step in range(-_RUN, _RUN)]
-        axes.append(np.unique(np.clip(places, first, length - 1)).astype(np.int32))
-    return dict(zip(POSITIONS, np.ix_(*axes), strict=True))
-
-
-def _known(positions: dict[str, np.ndarray]) -> dict[Expr, Any]:
-    return {Expr(name): Interval(at, at) for name, at in positions.items()}
+    def _either(self, left: fx.Node, right: fx.Node) -> fx.Node:
+        return self._graph.add(aten.logical_or.default, left, right)
 
 
-def _may_depend(result: Expr, index: Expr, positions: dict[str, np.ndarray]) -> Any:
-    """False where the positions alone keep what `index` reads from the result, whatever the tensors hold."""
-    known = _known(positions)
+def _indices(node: Any) -> list[tuple[fx.Node, int, bool]]:
+    """(the index, the size of its axis, whether it may count from the end)."""
+    op = rules.name_of(node)
+    if op not in LOOKUPS:
+        return []
+    shape = example(node.args[0]).shape or torch.Size([1])
+    if op == "index":
+        return [(index, size, True) for index, size in zip(node.args[1], shape, strict=False) if index is not None]
+    if op in ("embedding", "take"):
+        return [(node.args[1], shape.numel() if op == "take" else shape[0], op == "take")]
+    return [(node.args[2], shape[node.args[1]], False)]
 
-    @functools.cache
-    def depends(node: Expr) -> Any:
-        parts, bounds = list(map(depends, node.args)), ranges.over(node, lambda _: None, known)
-        if node.op == "where":
-            parts = [parts[0], parts[1] & known[node.args[0]].high, parts[2] & ~known[node.args[0]].low]
-        found = functools.reduce(np.logical_or, parts, np.bool_(node is index))
-        return found & (bounds.low != bounds.high) if bounds and bounds.low.dtype == np.bool_ else found
 
-    return depends(result) if index in result.walk() else np.True_  # else torch reads it, where we cannot look
+def _keeps_places(node: Any, like: Any, flags: dict[Any, _Flag]) -> bool:
+    """Whether each element of its result comes from the same elements of its flagged inputs, as they broadcast."""
+    if not isinstance(like, Tensor):
+        return False
+    if rules.name_of(node) == "index":
+        indices = [index for index in node.args[1] if index is not None]
+        return len(indices) == example(node.args[0]).dim() and flags[node.args[0]] is None
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or rules.name_of(node) in (
+        "to_copy",
+        "detach",
+        "alias",
+    )

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.overrides import TorchFunctionMode
 
 from torch_bsattn import _checks, _compat
@@ -30,6 +31,7 @@ _READS_FORM = ("shape", "dtype", "ndim", "size", "dim", "numel", "is_floating_po
 _PRINTS = ("__repr__", "__format__")
 _WRITES = ("__setitem__", *[f"__i{name}__" for name in BINARY])
 _DRAWS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson")
+_REACH = script.SIZE_OF_ZERO // 2  # of an int that may change under torch.compile
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -118,6 +120,9 @@ class Recording:
         if isinstance(value, (bool, torch.SymBool)):
             return "true" if value else "false"
         if isinstance(value, (int, torch.SymInt)):
+            if torch.compiler.is_compiling() and not has_static_value(value) and -_REACH < value < _REACH:
+                self.captured.append(torch.empty(value + script.SIZE_OF_ZERO, 0, dtype=torch.uint8, device=self.device))
+                return _tagged("size", f'"t{len(self.captured) - 1}"')
             return f"{operator.index(value)}"
         if isinstance(value, (float, torch.SymFloat)) and torch.compiler.is_compiling():
             value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)

@@ -13,7 +13,7 @@ from jax_kernels import limits
 from jax_kernels.arrays import ceil_div
 from jax_kernels.expr import integers
 from torch_bsattn._mask.flex.graph import Graph, example
-from torch_bsattn._mask.flex.script import POSITIONS
+from torch_bsattn._mask.flex.script import POSITIONS, ROW
 from torch_bsattn._mask.flex.translate import WORD, Table, varies_with
 from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._mask.syntax import Move
@@ -62,7 +62,7 @@ class Replay(NamedTuple):
 
     def _run(self, node: fx.Node, *positions: Tensor) -> Tensor:
         captured = {f"t{number}": x for number, x in enumerate(self.operands[self.first :])}
-        return self.graph.run(node, {**captured, **dict(zip(POSITIONS, positions, strict=False))}, self.device)
+        return self.graph.run(node, {**captured, **dict(zip((*POSITIONS, ROW), positions, strict=False))}, self.device)
 
     def _at(self, node: fx.Node, first: int, last: int) -> Tensor:
         """For the queries `first:last`: [B or 1, H or 1, queries or 1, kv_len or 1, *the value's own axes]."""
@@ -77,33 +77,45 @@ class Replay(NamedTuple):
             name: torch.arange(*(span if name in reads else (0, 1)), device=self.device) for name, span in spans.items()
         }
         b, owner = at["b"][:, None], "q" if "q" in reads else "kv"  # [B or 1, 1 or the tokens of that side]
-        sequences = None
+        sequences: dict[str, Tensor] = {}  # of each side's tokens
+        surplus, moved = b.new_zeros(1, 1), set()
 
         def of_tokens(table: Tensor, side: str) -> Tensor:
             return table if table.shape[1] == 1 else table[:, slice(*spans[side])]
 
         for side, operand, is_relative in self.moves:
-            table = self.operands[operand + (side == "b" and owner == "kv")].long()
+            table = self.operands[operand].long()
             if side == "b":
-                sequences = of_tokens(table, owner)
-                b = sequences if "b" in reads else b
+                sequences = {x: of_tokens(self.operands[operand + n].long(), x) for n, x in enumerate(("q", "kv"))}
+                b = sequences[owner] if "b" in reads else b
+            elif side == "surplus":
+                surplus = of_tokens(table, "q") if "q" in reads else surplus
             elif side in reads:
+                is_shared = not sequences or table.shape[:1] <= (1,)
                 if table.dim() < 2:  # a value for each example
-                    is_shared = sequences is None or table.numel() == 1
-                    table = table.reshape(-1, 1) if is_shared else table[sequences]
+                    table = table.reshape(-1, 1) if is_shared else table[sequences[side]]
+                elif side in moved:
+                    examples = torch.arange(len(table), device=self.device)[:, None] if is_shared else sequences[side]
+                    table = table[
+                        examples, (at[side] + surplus if side == "q" else at[side]).clamp(0, table.shape[1] - 1)
+                    ]
                 else:
                     table = of_tokens(table, side)
                 at[side] = (at[side] + table if is_relative else table).clamp(-limits.MAX_POSITION, limits.MAX_POSITION)
+                surplus = b.new_zeros(1, 1) if side == "q" and not is_relative else surplus
+                moved.add(side)
         q, kv = (at[side].reshape(-1, at[side].shape[-1]) for side in ("q", "kv"))
-        batch = max(len(b), len(q), len(kv))
+        row = q + surplus
+        batch = max(len(b), len(row), len(kv))
 
         def mapped(*positions: Tensor) -> Tensor:
             return self._run(node, *positions)
 
         along = {side: 0 if side == owner and b.shape[1] > 1 else None for side in ("q", "kv")}
-        for axes in ((along["kv"], None, None, 0), (along["q"], None, 0, None), (None, 0, None, None), (0, None, 0, 0)):
+        of_keys, of_queries = (along["kv"], None, None, 0, None), (along["q"], None, 0, None, 0)
+        for axes in (of_keys, of_queries, (None, 0, None, None, None), (0, None, 0, 0, 0)):
             mapped = torch.vmap(mapped, axes)
-        return mapped(b.expand(batch, -1).squeeze(1), at["h"], q.expand(batch, -1), kv.expand(batch, -1))
+        return mapped(b.expand(batch, -1).squeeze(1), at["h"], *(x.expand(batch, -1) for x in (q, kv, row)))
 
     def _bits(self, node: fx.Node) -> Tensor:
         """int32 [B or 1, H or 1, q_len, words]: key `kv` is bit `kv % 32` of word `kv // 32`."""

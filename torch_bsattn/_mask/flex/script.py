@@ -2,8 +2,10 @@
 
     {"ranks": [rank of each captured tensor], "steps": [[function, args, kwargs], ...], "result": value}
 
-A value is JSON's own, or {"ref": name}, {"tuple": [...]}, {"slice": [...]}, {"torch": "int32"}, {"device": 0} or
-{"ellipsis": 0}. A name is an argument ("score", "b", "h", "q", "kv"), a captured tensor ("t0") or a step ("v0").
+A value is JSON's own, or {"ref": name}, {"tuple": [...]}, {"slice": [...]}, {"torch": "int32"}, {"device": 0},
+{"ellipsis": 0} or {"size": name}. The last is an int that changes from call to call: the length of an empty captured
+tensor, less `SIZE_OF_ZERO`.
+A name is an argument ("score", "b", "h", "q", "kv"), a captured tensor ("t0") or a step ("v0").
 A function is named as in "Tensor.add", "torch.where" or "attribute.T", after "no_grad." if gradients were off.
 """
 
@@ -24,6 +26,8 @@ from torch_bsattn import _compat
 
 POSITIONS = ("b", "h", "q", "kv")
 SHORT = 64  # elements; a longer tensor is never spelled out
+ROW = "row"  # no script names it, but a graph has it as an argument; `syntax` says what it is
+SIZE_OF_ZERO = 1 << 30
 NO_GRAD = "no_grad."
 Form = tuple[tuple[int, ...], torch.dtype]  # of a tensor
 Result = TypeVar("Result")
@@ -76,7 +80,7 @@ def ranks(text: str) -> list[int]:
 def blank_arguments(text: str, forms: Sequence[Form]) -> dict[str, Tensor]:
     """As meta tensors. Positions are int64, as in `create_mask`. A captured scalar may have travelled as [1]."""
     pairs = zip(ranks(text), forms, strict=True)
-    every: dict[str, Form] = {"score": ((), torch.float32), **dict.fromkeys(POSITIONS, ((), torch.int64))}
+    every: dict[str, Form] = {"score": ((), torch.float32), **dict.fromkeys((*POSITIONS, ROW), ((), torch.int64))}
     every |= {f"t{number}": (shape[:rank], dtype) for number, (rank, (shape, dtype)) in enumerate(pairs)}
     return {name: torch.empty(shape, dtype=dtype, device=META) for name, (shape, dtype) in every.items()}
 
@@ -182,6 +186,8 @@ def _decode(value: Any, values: dict[str, Any]) -> Any:
             return [_decode(item, values) for item in value]
         case {"ref": name}:
             return values[name]
+        case {"size": name}:
+            return values[name].shape[0] - SIZE_OF_ZERO
         case {"tuple": items}:
             return tuple(_decode(items, values))
         case {"slice": items}:

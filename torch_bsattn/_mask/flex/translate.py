@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from jax_kernels.expr import arithmetic, floats, integers, typed
+from jax_kernels.expr import arithmetic, floats, integers, ranges, typed
 from jax_kernels.expr.arithmetic import Arithmetic
-from jax_kernels.expr.nodes import SCORE, Expr, bare, constant, within
+from jax_kernels.expr.nodes import FALSE, SCORE, Expr, apply, bare, constant, rewrite, within
 from jax_kernels.expr.typed import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, INT64, Typed, Unsupported
 from jax_kernels.limits import MAX_LENGTH
 from torch_bsattn import _compat
@@ -26,8 +26,7 @@ from torch_bsattn._mask.flex import functions, graph, rules, vectors
 from torch_bsattn._mask.flex.edges import where_bits_matter
 from torch_bsattn._mask.flex.elements import Indexed, each, folded, indexed, selected
 from torch_bsattn._mask.flex.graph import Graph, example
-from torch_bsattn._mask.flex.overruns import PairRead, Read
-from torch_bsattn._mask.flex.script import POSITIONS, SHORT
+from torch_bsattn._mask.flex.script import POSITIONS, ROW, SHORT
 
 WORD = 32
 _MOST_CHOICES = 32  # a pairwise read of so few elements is cheaper as selects than as a table of pairs
@@ -75,13 +74,13 @@ class Translation:
         self._graph, self._is_mask, self._learned = source, is_mask, learned
         self.too_deep = set(too_deep)
         self._at_edges, self._in_sums = where_bits_matter(source, is_mask)
-        self.reads: list[Read] = []
-        self.pair_reads: list[PairRead] = []
-        self.limits: list[tuple[str, int | None]] = []  # what each position is compared with; None for a tensor
+        self.rows: list[int] = []  # how many queries each tensor covers that it indexes by a bare q, or its block
         self._values: dict[fx.Node, Any] = {}
         for node, name in source.arguments.items():
             if name in POSITIONS:
                 self._values[node] = np.array(Typed(INT64, (within(Expr(name), *ends[name]),)))
+            elif name == ROW:
+                self._values[node] = np.array(Typed(INT64, (within(Expr("q", value=ROW), *ends[name]),)))
             else:
                 self._values[node] = np.array(Typed(FLOAT32, (SCORE,))) if name == "score" else self._whole(node)
         for node in source.nodes[len(source.arguments) :]:
@@ -91,6 +90,17 @@ class Translation:
                 self._values[node] = self._left_to_torch(node, cause)
         result = self._elements(source.result).item()
         self.result = Arithmetic(_beyond).cast(result, BOOL if is_mask else FLOAT32).expr
+
+    def condition(self, node: fx.Node | None) -> Expr:
+        """Whether any element of a bool node is true, without the parts that the call's sizes decide."""
+
+        def decided(part: Expr) -> Expr | None:
+            bounds = ranges.promised(part)
+            is_decided = bounds is not None and bounds.low.dtype == BOOL and bounds.low == bounds.high
+            return constant(bool(bounds.low)) if bounds and is_decided else None
+
+        parts = [] if node is None else [rewrite(value.expr, decided) for value in self._elements(node).flat]
+        return functools.reduce(functools.partial(apply, "or"), parts, FALSE)
 
     def _arithmetic(self, node: fx.Node) -> Arithmetic:
         is_at_edge, is_replayable = node in self._at_edges, self._is_mask or not self._graph.is_pairwise(node)
@@ -104,6 +114,8 @@ class Translation:
             return self._whole(node) if isinstance(like, Tensor) else Unsupported(op)
         if op == "getitem":
             return _usable(_usable(self._values[first])[node.args[1]])
+        if op == "outside":
+            return each(functools.partial(self._outside, *node.args[1:]), self._elements(first))
         if op in ("index", "select"):
             return self._index(node, op)
         is_ours = not self._arithmetic(node).is_replayable
@@ -174,7 +186,6 @@ class Translation:
         settings: dict[str, Any] = dict(node.kwargs)
         if op in typed.COMPARISONS:
             dtype = _dtype(torch.result_type(*map(example, node.args)))
-            self._note_limit(*node.args)
         if op in functions.PREDICATES:
             dtype = _dtype(example(node.args[0]))
         if op == "nan_to_num":
@@ -194,12 +205,12 @@ class Translation:
             rounded = working if op in ("mul", "div") and example(node).dim() else dtype
             return None if given is None else self._cast(node, np.array(arithmetic.constant(given, rounded)), working)
 
-        def apply(*values: Typed) -> Typed:
+        def of_elements(*values: Typed) -> Typed:
             do = self._arithmetic(node)
             result = (rules.ELEMENTWISE.get(op) or functions.ELEMENTWISE[op])(do, *values, **settings)
             return result if op in (*typed.COMPARISONS, *functions.PREDICATES) else do.cast(result, dtype)
 
-        return each(apply, *(operand(*pair) for pair in enumerate(node.args)))
+        return each(of_elements, *(operand(*pair) for pair in enumerate(node.args)))
 
     def _of_vectors(self, node: fx.Node, op: str) -> np.ndarray:
         like, tensors = example(node), [example(used) for used in node.all_input_nodes]
@@ -210,13 +221,6 @@ class Translation:
         args = [self._cast(node, self._elements(x), working) if isinstance(x, fx.Node) else x for x in node.args]
         result = vectors.RULES[op](self._arithmetic(node), *args, **node.kwargs)
         return self._cast(node, result.reshape(like.shape), _dtype(like))
-
-    def _note_limit(self, left: Any, right: Any) -> None:
-        for position, other in ((left, right), (right, left)):
-            value = self._values.get(position) if isinstance(position, fx.Node) else None
-            is_scalar = isinstance(value, np.ndarray) and value.size == 1
-            if is_scalar and not self._graph.reads.get(other, frozenset()) & {"q", "kv"}:
-                self.limits.append((bare(value.item().expr).op, None if isinstance(other, fx.Node) else other))  # type: ignore[union-attr]
 
     def _reduce(self, node: fx.Node, op: str, source: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
         like, do = _compat.tree_leaves(example(node))[0], self._arithmetic(node)
@@ -282,7 +286,6 @@ class Translation:
                 raise Unsupported(f"an index that depends on the score, into over {_MOST_CHOICES} elements,")
             return axes
         if not 0 < count <= _MOST_CHOICES:
-            self.pair_reads += [PairRead(indices[axis], shape[axis]) for axis in {*q, *kv}]
             return []
         # Each choice has a gradient of its own. That pays only where it keeps a term by tokens from being one by pairs.
         return [] if table.node in self._learned and q == kv and count > _MOST_LEARNED_CHOICES else axes
@@ -327,17 +330,24 @@ class Translation:
             return self._by_tokens(source)
         return found if isinstance(found, Indexed) else indexed(self._elements(source))
 
-    def _wrapped(self, size: int, index: Typed) -> Expr:
-        """A negative index counts from the end."""
-        expr, first = integers.saturated(integers.wrapped(index)), bare(index.expr)
+    def _in_one_word(self, index: Typed) -> Expr:
+        first = bare(index.expr)
         is_pair_read = first.is_take and first.is_pairwise and index.span and not self._is_mask
         if is_pair_read and index.limbs == arithmetic.take(first.value, first.args[1:], INT64).limbs:
-            expr = arithmetic.take(first.value._replace(is_narrow=True), first.args[1:], INT32).expr
+            return arithmetic.take(first.value._replace(is_narrow=True), first.args[1:], INT32).expr
+        return integers.saturated(integers.wrapped(index))
+
+    def _outside(self, low: int, high: int, index: Typed) -> Typed:
+        expr = self._in_one_word(index)
+        return typed.of(BOOL, "or", typed.node("lt", expr, low), typed.node("ge", expr, high))
+
+    def _wrapped(self, size: int, index: Typed) -> Expr:
+        """A negative index counts from the end."""
+        expr = self._in_one_word(index)
         position, block = bare(expr).args if bare(expr).op == "floordiv" else (expr, constant(1))
         if bare(position).op in POSITIONS and block.op == "int" and block.value > 0:
-            marked = within(expr, *integers.ends(expr), mark=len(self.reads))
-            self.reads.append(Read(bare(position).op, size, block.value, marked))
-            return marked  # a row that a shift makes negative is empty anyway
+            self.rows += [size * block.value] * (bare(position).op == "q")
+            return expr  # a row that a shift makes negative is empty anyway
         if integers.ends(expr)[0] >= 0:
             return expr
         return typed.node("where", typed.node("lt", expr, 0), typed.node("add", expr, size), expr)
