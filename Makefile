@@ -41,7 +41,7 @@ extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); f
 touch $@
 endef
 
-.PHONY: demo docs test test-latest test-tpu lint setup setup-latest
+.PHONY: demo docs test test-latest release-check test-tpu lint setup setup-latest
 
 demo: setup
 	$(VENV)/bin/python examples/train.py $(DEMO_ARGS)
@@ -53,9 +53,13 @@ test: setup
 test-latest: setup-latest
 	$(VENV_LATEST)/bin/python -m pytest -n $(WORKERS) $(PYTEST_ARGS)
 
+# Every test on both stacks, with those that are too slow for each change: the docs' programs, the wheel and launchers.
+release-check: lint docs
+	$(MAKE) test test-latest PYTEST_ARGS="--release $(PYTEST_ARGS)"
+
 # On a TPU host. One process at a time, because only one can hold the chips, and SPMD needs its own.
 test-tpu: setup
-	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest $(PYTEST_ARGS); suite=$$?; \
+	BSATTN_TEST_TPU=1 $(VENV)/bin/python -m pytest --release $(PYTEST_ARGS); suite=$$?; \
 	BSATTN_TEST_TPU=spmd $(VENV)/bin/python -m pytest tests/runtimes/spmd_cases.py $(SPMD_ARGS) && exit $$suite
 
 # Into site/. A broken link fails it.

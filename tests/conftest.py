@@ -3,13 +3,15 @@
 `make test-tpu` sets BSATTN_TEST_TPU: to 1 for the suite on one chip, and then to "spmd" for spmd_cases.py on four.
 """
 
+import atexit
 import gc
 import importlib.util
 import os
 import sys
 
-from tests.support import stacks
-from tests.support.isolated import OFF_THE_CHIP, SOME_HOST
+from tests.support.isolated import OFF_THE_CHIP, RARE_COLLECTIONS, SOME_HOST
+
+gc.set_threshold(*RARE_COLLECTIONS)
 
 ON_TPU = os.environ.get("BSATTN_TEST_TPU") in ("1", "spmd")
 
@@ -23,6 +25,8 @@ if not ON_TPU:  # the tests' programs are tiny, so optimising their machine code
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     older_emitters = " --xla_cpu_use_fusion_emitters=false" if importlib.util.find_spec("torch_xla") else ""
     os.environ.setdefault("XLA_FLAGS", flags + older_emitters)
+# Inductor would start Python anew for each core, and again to try each of the CPU's instruction sets.
+os.environ.update({"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0", **os.environ})
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -82,29 +86,43 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """Tracing makes millions of short-lived objects; spare the collector its walks over all that was imported."""
+    """Spares the collector its walks over all that was imported."""
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.unfreeze)  # or nanobind reports the frozen objects as leaks
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # or nanobind reports the frozen objects as leaks
+def _parameter(item, name):
+    return getattr(getattr(item, "callspec", None), "params", {}).get(name)
 
 
 def _is_pointless(item):
     """No one would interpret the GPU's kernels in torch_xla's graph, or the TPU's on a GPU."""
-    given = getattr(getattr(item, "callspec", None), "params", {})
-    return (given.get("device"), given.get("backend")) in (("xla", "pallas_gpu"), ("cuda", "pallas_tpu"))
+    return (_parameter(item, "device"), _parameter(item, "backend")) in (("xla", "pallas_gpu"), ("cuda", "pallas_tpu"))
+
+
+def _is_for_a_release(item):
+    is_a_repeat = item.get_closest_marker("release_on_xla") and _parameter(item, "device") == "xla"
+    return is_a_repeat or item.get_closest_marker("release")
+
+
+def _stack_of(item):
+    """The marker that holds for it: its function's, or else its case's, or else its file's."""
+    names = [marker.name for marker in item.iter_markers()]
+    if INSTALLED.keys() & names:  # it runs wherever it can
+        return "both_stacks"
+    return next((name for name in names if name in ("default_stack", "newest_stack", "both_stacks")), "both_stacks")
 
 
 def pytest_collection_modifyitems(config, items):
+    other_stack = "newest_stack" if INSTALLED["xla"] else "default_stack"
+
+    def is_left_out(item):
+        is_the_others = config.getoption("--share-stacks") and _stack_of(item) == other_stack
+        return is_the_others or (_is_for_a_release(item) and not config.getoption("--release"))
+
     items[:] = [item for item in items if not _is_pointless(item)]
-    if config.getoption("--share-stacks"):
-        items[:] = [item for item in items if not stacks.is_left_to_the_other(item, INSTALLED["xla"])]
-        elsewhere = "newest_stack" if INSTALLED["xla"] else "default_stack"
-        items[:] = [item for item in items if not item.get_closest_marker(elsewhere)]
-    if not config.getoption("--release"):
-        items[:] = [item for item in items if not item.get_closest_marker("release")]
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
     for item in items:
         for name, installed in INSTALLED.items():
             if not installed and item.get_closest_marker(name):

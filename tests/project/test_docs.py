@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.isolated import LOOPBACK, ROOT, run_python
 
+pytestmark = pytest.mark.release
+
 OPTIONAL = ("torch_xla", "torchax", "transformers")
 
 

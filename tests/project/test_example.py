@@ -15,6 +15,8 @@ sys.path.insert(0, str(ROOT / "examples"))
 import corpus
 import train
 
+pytestmark = pytest.mark.default_stack
+
 SMALL = ["--length", "384", "--window", "48", "--layers", "1", "--heads", "2"]
 TEXT = "Où est passé l'été ? Déjà les fenêtres gèlent, et le garçon rêve à Noël.\nÇa va mieux près du café.\n" * 4
 RUSSIAN, JAPANESE = "Вечером шёл дождь, и мы остались дома.\n" * 4, "今日は雨なので、家で本を読みます。\n" * 4
@@ -37,6 +39,7 @@ def test_the_loss_falls(capsys):
     assert "30/30" in output.err
 
 
+@pytest.mark.release
 def test_under_torchrun():
     launch = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     flags = [*SMALL, "--device", "cpu", "--steps", "3", "--mesh", "sequence=2", "--text", "examples/train.py"]

@@ -3,7 +3,11 @@
 import shutil
 import zipfile
 
+import pytest
+
 from tests.support.isolated import ROOT, run_python
+
+pytestmark = pytest.mark.release
 
 PACKAGES = ("torch_bsattn", "jax_kernels")
 

@@ -50,6 +50,7 @@ test_on_four_devices = reported_one_by_one(
 )
 
 
+@pytest.mark.release
 def test_launch_leaves_the_devices_to_its_replicas(tmp_path):
     script = tmp_path / "launched.py"
     script.write_text(LAUNCHED)

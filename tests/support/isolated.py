@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 OFF_THE_CHIP = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
 SOME_HOST = {"TPU_ACCELERATOR_TYPE": "v5litepod-4", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+RARE_COLLECTIONS = (50_000, 20, 20)  # importing and tracing make millions of objects, which the collector would walk
 
 # What importing torch_xla or JAX leaves in the environment of a TPU host, and what conftest.py does anywhere.
 _INHERITED = (
@@ -30,7 +31,7 @@ def run_python(code, *, cwd=ROOT, **variables):
     """Runs code in a new interpreter, on the CPU, and returns its output. A variable set to None is unset."""
     environment = {**SOME_HOST, **os.environ, **OFF_THE_CHIP, **variables}
     environment = {name: value for name, value in environment.items() if value is not None}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
+    command = [sys.executable, "-c", f"import gc; gc.set_threshold{RARE_COLLECTIONS}\n{textwrap.dedent(code)}"]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-4000:]
     return result.stdout
@@ -56,7 +57,6 @@ def reported_one_by_one(path, prelude="", arguments=(), **variables):
                 return crash
             return list(ElementTree.parse(f"{folder}/results.xml").iter("testcase"))
 
-    @pytest.mark.xdist_group("-".join([Path(path).stem, *variables]))
     @pytest.mark.parametrize("name", [function.name for function in functions if function.name.startswith("test_")])
     def test(name):
         assert isinstance(results(), list), f"the process died: {results()}"
