@@ -1,4 +1,7 @@
-"""Output, lse and gradients against dense references, on every backend and transport."""
+"""Output, lse and gradients against dense references, on every backend and transport.
+
+A new shape, dtype or kind of mask compiles new kernels, and new values do not. So these tests share what they can.
+"""
 
 import pytest
 import torch
@@ -7,7 +10,11 @@ import torch_bsattn as bsa
 from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import masks
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+pytestmark = pytest.mark.default_stack
+# A GPU's users have the newest JAX.
+every_backend = pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=[pytest.mark.newest_stack] * (name == "pallas_gpu")) for name in BACKENDS]
+)
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
@@ -19,6 +26,7 @@ def runs(*lengths):
     return torch.repeat_interleave(torch.arange(len(lengths)), torch.tensor(lengths))
 
 
+@every_backend
 def test_ragged_causal_edge(backend, device):
     q, kv = positions(1025)
     check(
@@ -31,27 +39,65 @@ def test_ragged_causal_edge(backend, device):
     )
 
 
-@pytest.mark.parametrize(("q_len", "kv_len"), [(128, 200), (128, 600), (1, 200), (130, 1)])
-def test_padding_gets_no_weight(backend, device, q_len, kv_len):
-    check(inputs(1, 1, q_len, kv_len), None, None, backend=backend, device=device)
+@every_backend
+@pytest.mark.release_on_xla
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "dtype"), [(128, 600, torch.float32), (1, 200, torch.float32), (130, 1, FP16)], ids=str
+)
+def test_padding_gets_no_weight(backend, device, q_len, kv_len, dtype):
+    check(inputs(1, 1, q_len, kv_len, dtype=dtype), None, None, backend=backend, device=device)
 
 
+@every_backend
+@pytest.mark.release_on_xla
 def test_narrow_heads_without_lse_in_the_loss(backend, device):
-    tensors = inputs(1, 8, 192, width=16, dtype=BF16)
+    tensors = inputs(1, 8, 192, width=16, dtype=FP16)
     check(tensors, None, None, scale=0.4, use_lse=False, backend=backend, device=device)
 
 
+def check_documents(q_ids, kv_ids, backend, device):
+    """Of 300 queries and 500 keys, in two examples."""
+    q_ids, kv_ids = q_ids.expand(2, 300), kv_ids.expand(2, 500)
+    mask = masks.documents(q_ids.to(device), kv_ids.to(device))
+    return check(inputs(2, 1, 300, 500), mask, same(q_ids, kv_ids), backend=backend, device=device)
+
+
+@every_backend
+@pytest.mark.release_on_xla
+def test_cross_attention_with_ids_that_differ_above_32_bits(backend, device):
+    labels = torch.tensor([3 << 32, -3, (1 << 32) - 3])
+    q_ids = labels[torch.stack([runs(100, 30, 170), runs(200, 90, 10)])]
+    kv_ids = labels[torch.stack([runs(129, 300, 71), runs(5, 5, 490).flip(0)])]
+    check_documents(q_ids, kv_ids, backend, device)
+
+
+@every_backend
+@pytest.mark.release_on_xla
 def test_empty_rows(backend, device):
-    q_ids = torch.zeros(384, dtype=torch.int32)
-    q_ids[5] = q_ids[128:256] = 1
-    kv_ids = torch.zeros(128, dtype=torch.int32)
-    mask, empty = masks.documents(q_ids, kv_ids), q_ids == 1
-    out, lse, d_query, *_ = check(inputs(1, 1, 384, 128), mask, same(q_ids, kv_ids), backend=backend, device=device)
+    empty = torch.zeros(300, dtype=torch.bool)
+    empty[5] = empty[128:256] = True
+    out, lse, d_query, *_ = check_documents(empty.long(), runs(500), backend, device)
     assert not out[:, :, empty].any()
     assert not d_query[:, :, empty].any()
     assert (lse[:, :, empty] == -torch.inf).all()
 
 
+@every_backend
+@pytest.mark.release_on_xla
+def test_unseen_keys(backend, device):
+    *_, d_key, d_value = check_documents(2 * runs(60, 240), runs(50, 350, 100), backend, device)
+    assert not d_key[:, :, 50:400].any()
+    assert not d_value[:, :, 50:400].any()
+
+
+@every_backend
+@pytest.mark.release_on_xla
+def test_documents_with_one_key(backend, device):
+    check_documents(runs(76, 34, 190), runs(1, 1, 1, 497), backend, device)
+
+
+@every_backend
+@pytest.mark.release_on_xla
 def test_queries_before_the_first_key(backend, device):
     q, kv = positions(2048, 1024)
     mask = masks.causal().shift(-1024)
@@ -59,29 +105,8 @@ def test_queries_before_the_first_key(backend, device):
     assert not out[:, :, :1024].any()
 
 
-def test_unseen_keys(backend, device):
-    q_ids, kv_ids = 2 * runs(60, 68), runs(50, 150, 56)
-    tensors = inputs(1, 4, 128, 256, 256, kv_heads=1, dtype=BF16)
-    mask = masks.documents(q_ids, kv_ids)
-    *_, d_key, d_value = check(tensors, mask, same(q_ids, kv_ids), backend=backend, device=device)
-    assert not d_key[:, :, 50:200].any()
-    assert not d_value[:, :, 50:200].any()
-
-
-def test_documents_with_one_key(backend, device):
-    q_ids, kv_ids = runs(76, 34, 146), runs(1, 1, 1)
-    mask = masks.documents(q_ids, kv_ids)
-    check(inputs(1, 1, 256, 3, dtype=FP16), mask, same(q_ids, kv_ids), backend=backend, device=device)
-
-
-def test_cross_attention_with_ids_that_differ_above_32_bits(backend, device):
-    labels = torch.tensor([3 << 32, -3, (1 << 32) - 3])
-    q_ids = labels[torch.stack([runs(100, 30, 170), runs(200, 90, 10)])]
-    kv_ids = labels[torch.stack([runs(129, 300, 71), runs(5, 5, 490).flip(0)])]
-    mask = masks.documents(q_ids.to(device), kv_ids.to(device))
-    check(inputs(2, 1, 300, 500), mask, same(q_ids, kv_ids), backend=backend, device=device)
-
-
+@every_backend
+@pytest.mark.release_on_xla
 def test_grouped_heads_of_unequal_widths(backend, device):
     q, kv = positions(256)
     mask = (masks.sliding_window(left=40) | masks.global_tokens(3)) & masks.causal()
@@ -90,6 +115,8 @@ def test_grouped_heads_of_unequal_widths(backend, device):
     check(tensors, mask, allowed, backend=backend, device=device)
 
 
+@every_backend
+@pytest.mark.release_on_xla
 def test_blocks_per_example_and_head_or_a_window(backend, device):
     q, kv = positions(300)
     layout = torch.rand(2, 2, 7, 7, generator=torch.Generator().manual_seed(0)) < 0.3
@@ -98,26 +125,30 @@ def test_blocks_per_example_and_head_or_a_window(backend, device):
     check(inputs(2, 2, 300, kv_heads=1), mask, allowed, backend=backend, device=device)
 
 
-def test_two_spellings_of_causal(backend, device):
-    q, kv = positions(384)
-    as_blocks = masks.from_blocks(torch.ones(3, 3, dtype=torch.bool).tril(), 128) & masks.causal()
-    first, second = (
-        check(inputs(q_len=384), mask, kv <= q, backend=backend, device=device) for mask in (masks.causal(), as_blocks)
-    )
-    torch.testing.assert_close(first, second)
+@every_backend
+@pytest.mark.release_on_xla
+def test_blocks_that_are_whole_tiles(backend, device):
+    (q, kv), layout = positions(384), torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 1]]).bool()
+    mask, allowed = masks.from_blocks(layout, 128) & masks.causal(), layout[q // 128, kv // 128] & (kv <= q)
+    check(inputs(q_len=384), mask, allowed, backend=backend, device=device)
 
 
+@every_backend
+@pytest.mark.release_on_xla
 def test_large_logits(backend, device):
     """The online softmax rescales as the maximum moves, and the scale is applied in float32."""
     query, key, value = inputs(1, 1, 128, 600, dtype=BF16)
     check([query * 40, key, value], None, None, backend=backend, device=device)
 
 
+@every_backend
+@pytest.mark.release_on_xla
 def test_large_logits_in_float32(backend, device):
     query, key, value = inputs(1, 1, 128, 600)
     check([query * 40, key, value], None, None, backend=backend, device=device)
 
 
+@every_backend
 def test_rows_whose_scores_are_all_huge(backend):
     """As under a float mask: a third of the rows get -1e9 and a third the lowest number, and the scores round away."""
     dtype, kv_len = (torch.float32, 600) if backend == "xla" else (BF16, 200)  # of which the logits are in base 2
@@ -133,31 +164,33 @@ def test_rows_whose_scores_are_all_huge(backend):
     assert got[2].float().abs().amax(-1).min() > 0
 
 
+@every_backend
 def test_products_that_are_all_huge(backend):
     """Of both signs, with no score_mod, in a full tile and in a partial one. Powers of two keep the products exact."""
-    query, key, value = inputs(1, 1, 8, 200, 24, dtype=BF16)
+    query, key, value = inputs(1, 1, 128, 600, dtype=BF16)
     query[:], key[..., 0] = 0, 2.0**15
-    query[..., 0] = torch.tensor([-(2.0**17), 2.0**17] * 4)
+    query[..., 0] = torch.tensor([-(2.0**17), 2.0**17] * 64)
     check([query, key, value], None, None, backend=backend)
 
 
-def test_a_scale_that_is_not_positive(backend):
+@pytest.mark.parametrize(("backend", "scale"), [*((backend, -0.3) for backend in BACKENDS), ("auto", 0.0)])
+def test_a_scale_that_is_not_positive(backend, scale):
     q, kv = positions(40)
-    for scale in (-0.3, 0.0):
-        check([*inputs(q_len=40), torch.tensor([0.5])], masks.causal(), kv <= q, scale=scale, backend=backend)
+    check([*inputs(q_len=40), torch.tensor([0.5])], masks.causal(), kv <= q, scale=scale, backend=backend)
 
 
-def test_a_changing_batch(backend, device):
+@pytest.mark.release_on_xla
+def test_a_changing_batch(device):
     for lengths in ([100, 130], [7, 0, 129]):
         valid = torch.arange(130) < torch.tensor(lengths)[:, None]
         mask = masks.key_padding(valid.to(device))
-        check(inputs(len(lengths), 1, 16, 130), mask, valid[:, None, None], backend=backend, device=device)
+        check(inputs(len(lengths), 1, 16, 130), mask, valid[:, None, None], device=device)
 
 
-def test_layouts_give_the_contiguous_result(backend, device):
+def test_layouts_give_the_contiguous_result(device):
     def attend(*tensors):
         leaves = [tensor.requires_grad_() for tensor in tensors]
-        out = bsa.block_sparse_attention(*leaves, is_causal=True, backend=backend)
+        out = bsa.block_sparse_attention(*leaves, is_causal=True)
         return [x.cpu() for x in (out, *torch.autograd.grad(out, leaves, out.detach().mT.contiguous().mT))]
 
     fused = torch.randn(1, 64, 2, 3 * 16, generator=torch.Generator().manual_seed(0)).to(device)
@@ -170,6 +203,7 @@ def test_layouts_give_the_contiguous_result(backend, device):
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
+@every_backend
 @pytest.mark.parametrize(
     ("batch", "heads", "q_len", "kv_len"), [(0, 2, 4, 4), (1, 0, 4, 4), (1, 2, 0, 4), (1, 2, 4, 0)]
 )

@@ -62,6 +62,7 @@ def test_checkpointing(device, reentrant):
     torch.testing.assert_close(got, expected())
 
 
+@pytest.mark.newest_stack
 def test_compile_with_a_mask_built_inside(device):
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, backend="openxla" if device.type == "xla" else "inductor")

@@ -11,6 +11,8 @@ from tests.support.biases import KINDS, check_biases, score_mod_of, tables_of
 from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_kind_at_once_with_ragged_lengths_and_skipped_tiles(backend):
@@ -19,6 +21,7 @@ def test_every_kind_at_once_with_ragged_lengths_and_skipped_tiles(backend):
     check_biases(list(KINDS), inputs(2, 2, 140, 270, 16, kv_heads=1), mask, allowed, backend=backend)
 
 
+@pytest.mark.release_on_xla
 def test_in_16_bits_under_documents(device):
     ids = torch.arange(200) // 70
     tensors = inputs(2, 4, 200, width=16, kv_heads=2, dtype=torch.bfloat16)
@@ -88,6 +91,7 @@ def for_each_example(layer, tensors):
     return tuple(gradient.sum(0) for gradient in each.values())
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize("transform", [compiled_with_a_checkpoint, exported, for_each_example])
 def test_only_the_tables_need_gradients_under(transform):
     tensors = inputs(2, 2, 40, width=8)

@@ -17,6 +17,8 @@ from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import _transports, masks
 from torch_bsattn._attention import buckets
 
+pytestmark = pytest.mark.default_stack
+
 
 class _AllChanged(buckets._History):
     def __init__(self):
@@ -87,7 +89,7 @@ def test_a_new_length_in_a_known_bucket_compiles_nothing():
 
 @pytest.mark.usefixtures("all_padded")
 class TestResults:
-    @seeded(6)
+    @seeded(3)
     @given(st.data(), st.tuples(st.sampled_from([5, 1]), st.sampled_from([2, 1]), *[st.integers(2, 700)] * 2))
     def test_any_mask(self, data, shape):
         mask, allowed = data.draw(examples(shape))

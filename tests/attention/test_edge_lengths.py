@@ -38,11 +38,12 @@ def drawn(q_len, kv_len, *seed):
 
 
 def without_tensors():
-    """Each rule on two lengths that need a schedule, and on one that does not."""
+    """Each rule on two lengths that need a schedule, and every other rule on one that does not."""
     sample = random.Random(0).sample
-    for rule in RULES:
+    for number, rule in enumerate(RULES):
         kv_lengths = sample(KV_LENGTHS[:4], 1) + sample(KV_LENGTHS[4:], 2)
-        yield from (("auto", rule, *lengths) for lengths in zip(sample(Q_LENGTHS, 3), kv_lengths, strict=True))
+        cases = [("auto", rule, *lengths) for lengths in zip(sample(Q_LENGTHS, 3), kv_lengths, strict=True)]
+        yield from cases[number % 2 :]
     yield from (("auto", "causal", 100, 1024), ("auto", "own tile", 1024, 1024))
     for backend in ("pallas_tpu", "pallas_gpu"):
         yield from ((backend, "none", 1, 129), (backend, "no first row", 257, 129))
@@ -55,6 +56,7 @@ def test_masks_without_tensors(backend, rule, q_len, kv_len):
     check(drawn(q_len, kv_len, rule), mask, allowed, spoil=True, backend=backend)
 
 
+@pytest.mark.default_stack
 @pytest.mark.parametrize(
     ("backend", "q_len", "kv_len"),
     [

@@ -15,6 +15,8 @@ from tests.support.reference import BACKENDS, dense_attention, inputs, positions
 from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
+pytestmark = pytest.mark.default_stack
+
 
 @pytest.fixture
 def carried(monkeypatch):
@@ -76,6 +78,7 @@ def test_each_repeat_of_an_expanded_tensor_gets_its_own_gradient():
     assert_matches(bsa.block_sparse_attention, sdpa, [query, *expanded])
 
 
+@pytest.mark.both_stacks
 def test_compiled_and_checkpointed_under_autocast():
     def mixed(attend, *tensors):
         with torch.autocast("cpu", torch.bfloat16):

@@ -9,6 +9,7 @@ import torch
 import torch_bsattn as bsa
 from jax_kernels import attention, limits
 from jax_kernels.backends import listed
+from jax_kernels.plan import lists
 from jax_kernels.target import Target
 from tests.support.biases import score_mod_of, tables_of
 from tests.support.inside import lowered
@@ -23,6 +24,8 @@ from tests.support.reference import (
     with_gradients,
 )
 from torch_bsattn import masks
+
+pytestmark = pytest.mark.default_stack
 
 
 @pytest.fixture(params=["by_query", "by_block"])
@@ -50,8 +53,14 @@ def chosen_by(indices, block, heads, kv_len):
 
 
 @pytest.mark.parametrize(
-    ("leading", "kv_heads", "block", "dtype"),
-    [((2, 2), 2, 16, torch.float32), ((), 3, 1, torch.bfloat16), ((6,), 2, 7, torch.float16), ((1, 3), 2, 4, None)],
+    ("walk", "leading", "kv_heads", "block", "dtype"),
+    [
+        ("by_block", (2, 2), 2, 16, torch.float32),
+        ("by_query", (), 3, 1, torch.bfloat16),
+        ("by_query", (6,), 2, 7, torch.float16),
+        ("by_block", (1, 3), 2, 4, None),
+    ],
+    indirect=["walk"],
 )
 def test_lists_with_causality_documents_padding_and_sinks(walk, leading, kv_heads, block, dtype):
     (q, kv), indices = positions(150), random_lists((*leading, 150, 5), 150, block)
@@ -63,6 +72,7 @@ def test_lists_with_causality_documents_padding_and_sinks(walk, leading, kv_head
     check(tensors, mask & masks.key_padding(valid), allowed & valid[:, None, None], spoil=True)
 
 
+@pytest.mark.release_on_xla
 def test_a_pair_in_a_window_or_in_two_lists_counts_once(walk, device):
     (q, kv), first, second = positions(200), random_lists((2, 200, 3), 200, 8), random_lists((200, 9), 200, 1)
     either = masks.from_block_indices(first, (1, 8)) | masks.from_block_indices(second, (1, 1))
@@ -71,15 +81,18 @@ def test_a_pair_in_a_window_or_in_two_lists_counts_once(walk, device):
     check([*inputs(1, 4, 200, width=walk, kv_heads=2), torch.randn(4)], mask, allowed & (kv <= q), device=device)
 
 
-def test_any_choice_is_safe_and_compiles_nothing(walk):
-    """The steps are cut short here, by wide heads and long lists."""
-    tensors, counts = inputs(1, 16, 70, 1500, width=500 + walk, kv_heads=1, v_width=8), []
+@pytest.mark.both_stacks
+def test_any_choice_is_safe_and_compiles_nothing(walk, monkeypatch):
+    """The steps are cut short here, as wide heads and long lists cut them."""
+    monkeypatch.setattr(lists, "_STEP_ELEMENTS", 256)
+    tensors, counts = inputs(1, 2, 70, 1500, width=walk, kv_heads=1, v_width=8), []
     for indices in (random_lists((70, 40), 1500, 16), torch.full((70, 40), 93), torch.full((70, 40), -1)):
-        check(tensors, masks.from_block_indices(indices, (1, 16)), chosen_by(indices, 16, 16, 1500))
+        check(tensors, masks.from_block_indices(indices, (1, 16)), chosen_by(indices, 16, 2, 1500))
         counts.append(compilations(torch.device("cpu")))
     assert counts[1:] == counts[:1] * 2
 
 
+@pytest.mark.parametrize("walk", ["by_block"], indirect=True)
 def test_changing_lengths_shifted_queries_and_a_shared_key(walk):
     for kv_len in (100, 131, 140):
         indices, (query, key, value) = random_lists((2, 1, kv_len, 4), kv_len, 8), inputs(2, 2, 3, kv_len, walk)
@@ -88,6 +101,7 @@ def test_changing_lengths_shifted_queries_and_a_shared_key(walk):
         check([query, key[:1], value[:1]], mask, allowed)
 
 
+@pytest.mark.parametrize("walk", ["by_query"], indirect=True)
 def test_learned_biases_softcap_and_dropout(walk):
     kinds, indices = ["head", "query", "key", "distance", "pair", "any"], random_lists((2, 64, 3), 64, 4)
     tensors, allowed = inputs(2, 4, 64, width=walk, kv_heads=2), chosen_by(indices, 4, 4, 64) | torch.eye(64).bool()
@@ -114,9 +128,11 @@ def test_learned_biases_softcap_and_dropout(walk):
         assert_as_accurate(f"result {number}", *three, torch.float32)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("limit", "width"), [(limits.TABLE_BYTES, 16), (9000, 24)])
-def test_on_every_backend_below_and_past_the_limit_of_its_tables(backend, limit, width, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "limit", "width"),
+    [*((backend, limits.TABLE_BYTES, 16) for backend in BACKENDS), ("pallas_tpu", 9000, 24)],
+)
+def test_on_every_backend_and_past_the_limit_of_a_kernels_tables(backend, limit, width, monkeypatch):
     monkeypatch.setattr(limits, "TABLE_BYTES", limit)
     (q, kv), indices = positions(140), random_lists((2, 140, 30), 140, 2)
     mask = masks.from_block_indices(indices, (1, 2)) | masks.sliding_window(left=5)

@@ -21,6 +21,8 @@ from tests.support.reference import (
 )
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 P = 0.25
 CPU = torch.device("cpu")
 LARGE = (2, 2, 384, 640)
@@ -77,13 +79,13 @@ def test_all_three_options_together(backend, device):
     torch.testing.assert_close(got[1][:, :, :10], tensors[3][:, None].expand(2, 2, 10))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_gradient_of_bfloat16_sinks_is_summed_in_float32(backend):
-    tensors = [*inputs(1, 4, 2048, width=128, dtype=torch.bfloat16), torch.tensor([3.0, 0.5, -2.0, 6.0]).bfloat16()]
+def test_the_gradient_of_bfloat16_sinks_is_summed_in_float32():
+    """That sum is taken outside the backends."""
+    tensors = [*inputs(1, 4, 2048, width=16, dtype=torch.bfloat16), torch.tensor([3.0, 0.5, -2.0, 6.0]).bfloat16()]
     diagonal = masks.from_blocks(torch.eye(16, dtype=torch.bool), 128)
 
     def attend(query, key, value, sinks):
-        return bsa.block_sparse_attention(query, key, value, diagonal, sinks=sinks, return_lse=True, backend=backend)
+        return bsa.block_sparse_attention(query, key, value, diagonal, sinks=sinks, return_lse=True)
 
     def block_by_block(*leaves):
         blocks = (x[0].unflatten(1, (16, 128)).transpose(0, 1) for x in leaves[:3])
@@ -308,6 +310,7 @@ def checkpointed_weights(value):
     return checkpoint(weights, value, use_reentrant=False)
 
 
+@pytest.mark.newest_stack
 def test_torch_compile(device):
     torch.compiler.reset()
     on_xla = device.type == "xla"

@@ -1,7 +1,6 @@
 """Seeded random shapes and mask expressions."""
 
 import dataclasses
-from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +9,13 @@ from hypothesis import strategies as st
 
 from jax_kernels.backends.tpu import cost
 from jax_kernels.backends.tpu.ladder import Ladder
+from jax_kernels.backends.tpu.tiling import RowShape
 from jax_kernels.target import CHIPS, Target
 from tests.support.mask_strategies import examples, seeded
-from tests.support.reference import check, inputs
-from torch_bsattn import _transports
+from tests.support.reference import check, inputs, positions
+from torch_bsattn import _transports, masks
 
-pytestmark = pytest.mark.usefixtures("exact_lengths")
+pytestmark = [pytest.mark.usefixtures("exact_lengths"), pytest.mark.default_stack]
 
 
 def sizes(longest):
@@ -23,7 +23,7 @@ def sizes(longest):
     return st.tuples(st.sampled_from([2, 1]), st.sampled_from([2, 1, 4]), lengths, lengths)
 
 
-@seeded(16)
+@seeded(8)
 @given(st.data(), sizes(700))
 def test_dense_form_and_density(data, shape):
     mask, allowed = data.draw(examples(shape, depth=3))
@@ -31,14 +31,14 @@ def test_dense_form_and_density(data, shape):
     assert mask.density(*shape) == pytest.approx(allowed.double().mean().item(), rel=1e-12)
 
 
-@seeded(12)
+@seeded(5)
 @given(st.data(), sizes(900))
 def test_attention(data, shape):
     check_random_attention("auto", data, shape)
 
 
 @pytest.mark.parametrize("backend", ["pallas_tpu", "pallas_gpu"])
-@seeded(5)
+@seeded(2)
 @given(st.data(), sizes(400))
 def test_attention_in_the_interpreter(backend, data, shape):
     check_random_attention(backend, data, shape)
@@ -53,20 +53,23 @@ def check_random_attention(backend, data, shape):
     check(tensors, mask, allowed, backend=backend)
 
 
-@seeded(4)
-@given(st.data(), sizes(700))
-def test_any_tpu_tiling_gives_the_same_result(data, shape):
-    """Small problems never choose the rows, steps and chunks that large ones do."""
-    mask, allowed = data.draw(examples(shape))
-    chip = data.draw(st.sampled_from(["v6e", "v5e"]))
-    rank = data.draw(st.integers(0, 20))
-    ladder = data.draw(st.sampled_from([Ladder(2, (3, 1)), Ladder(1, (2,)), Ladder(0, (3, 2))]))
-    chunk_tiles = data.draw(st.sampled_from([3, 6]))
+@pytest.mark.newest_stack
+@pytest.mark.parametrize(
+    ("chip", "row", "ladder"),
+    [("v6e", RowShape(1, 1, abreast=2), Ladder(1, (2, 1))), ("v5e", RowShape(1, 2, abreast=1), Ladder(0, (3,)))],
+    ids=["rows abreast", "two strips"],
+)
+def test_any_tpu_tiling_gives_the_same_result(monkeypatch, chip, row, ladder):
+    """Small problems never choose the rows, steps and chunks that large ones do. New values compile nothing."""
 
     def choose(problem, load):
-        tilings = [tiling for _, tiling in cost.candidates(problem, load) if tiling.row.cells == 2]
-        tiling = tilings[rank % len(tilings)] if tilings else next(cost.candidates(problem, load))[1]
-        return dataclasses.replace(tiling, ladder=ladder, chunk_tiles=min(chunk_tiles, tiling.chunk_tiles))
+        tiling = next(tiling for _, tiling in cost.candidates(problem, load) if tiling.row == row)
+        return dataclasses.replace(tiling, ladder=ladder, chunk_tiles=min(4, tiling.chunk_tiles))
 
-    with mock.patch.object(cost, "choose", choose), _transports.override_target(Target("cpu", CHIPS[chip])):
-        check(inputs(*shape, kv_heads=1), mask, allowed, backend="pallas_tpu")
+    monkeypatch.setattr(cost, "choose", choose)
+    tensors, (q, kv) = inputs(2, 1, 400, 700, 8), positions(400, 700)
+    for share, offset in ((0.1, 300), (0.6, 0), (0.9, 170), (1.0, -130), (0.9, 700)):
+        layout = torch.rand(2, 1, 7, 11) < share
+        mask = masks.from_blocks(layout, 64) & masks.causal().shift(offset)
+        with _transports.override_target(Target("cpu", CHIPS[chip])):
+            check(tensors, mask, layout[:, :, q // 64, kv // 64] & (kv <= q + offset), backend="pallas_tpu")

@@ -12,6 +12,8 @@ from tests.support.reference import inputs, positions
 from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
+pytestmark = pytest.mark.default_stack
+
 SHAPES = {  # of query, key, value and mask
     "no heads": [(9, 8), (7, 8), (7, 4), ()],
     "heads alone, and one of keys": [(3, 9, 8), (1, 7, 8), (3, 7, 4), (3, 1, 7)],
@@ -55,6 +57,7 @@ def test_the_output_has_the_querys_strides(order):
     assert bsa.block_sparse_attention(query, query, query).stride() == query.stride()
 
 
+@pytest.mark.both_stacks
 def test_a_compiled_layer_views_its_output_and_keeps_its_lengths_dynamic():
     def layer(attend, merge, x, bias):
         query, key, value = x.unflatten(-1, (3, 2, 8)).permute(3, 0, 1, 4, 2, 5)
@@ -68,6 +71,7 @@ def test_a_compiled_layer_views_its_output_and_keeps_its_lengths_dynamic():
             assert_matches(ours, functools.partial(layer, sdpa, torch.reshape), tensors)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize("is_training", [True, False])
 def test_the_manuals_recipe_moves_torchs_encoder_over(calls, is_training):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL | re.MULTILINE)

@@ -10,6 +10,7 @@ from tests.support import reference
 from torch_bsattn import masks
 
 
+@pytest.mark.release_on_xla
 def test_ragged_rows_of_several_steps_with_stacked_heads_and_sinks(device):
     tensors = reference.inputs(2, 4, 300, 700, 16, kv_heads=2, v_width=24)
     q, kv = reference.positions(300, 700)
@@ -18,6 +19,7 @@ def test_ragged_rows_of_several_steps_with_stacked_heads_and_sinks(device):
     reference.check([*tensors, torch.linspace(-1, 2, 4)], mask, allowed, device=device, backend="xla")
 
 
+@pytest.mark.release_on_xla
 def test_a_layout_of_small_blocks_for_each_example_and_head(device):
     layout = torch.rand(2, 4, 5, 19, generator=torch.Generator().manual_seed(0)) < 0.3
     layout[0, 1, :2] = False

@@ -124,6 +124,7 @@ def test_every_operation_of_a_mask_or_a_score_mod():
     assert_fit(training_step(BF16, 16, mask, score_mod=score_mod, lengths=(16, 16)))
 
 
+@pytest.mark.newest_stack
 @needs_triton
 def test_on_hopper_the_main_kernels_are_pipelined_on_tensor_cores_and_spill_nothing():
     for kernel in training_step(BF16, 128, CAUSAL):

@@ -13,6 +13,8 @@ from jax_kernels.target import CHIPS, Target
 from tests.support.reference import check, inputs, positions
 from torch_bsattn import _transports, masks
 
+pytestmark = pytest.mark.default_stack
+
 # Units in the last place, of log and of exp. v4's are those of v5e.
 ERRORS = {"v5e": (4030, 61), "v5p": (62, 65), "v6e": (2, 1)}
 

@@ -11,6 +11,8 @@ from tests.support.captures import check_captures, random
 from tests.support.reference import inputs, positions
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 B, H, L = 2, 2, 48
 BUCKETS = torch.randint(40, (L, L), generator=torch.manual_seed(0))
 GROUPS = torch.randint(6, (B, L), generator=torch.manual_seed(1))
@@ -51,6 +53,7 @@ def test_captured(name):
     check_captures(make, inputs(B, H, L, width=8), random(*shapes), masks.causal(), kv <= q)
 
 
+@pytest.mark.release_on_xla
 def test_a_table_in_16_bits_is_summed_in_float32(device):
     tensors, tables = inputs(B, H, L, width=8, dtype=torch.bfloat16), random((H, 2 * L), dtype=torch.bfloat16)
     check_captures(lambda t: lambda s, b, h, q, kv: s + t[h, q - kv + L], tensors, tables, device=device)

@@ -1,12 +1,13 @@
 """Mask and score functions under torch's modes: gradients on and off, custom Functions, and the compiler."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
-from tests.support.isolated import run_python
 from tests.support.mask_mods import dense, on_dense
 from tests.support.reference import check, dense_attention, inputs, positions
 from torch_bsattn import masks
@@ -133,13 +134,10 @@ def test_one_graph_around_a_checkpoint(attend):
 
 
 def test_a_mask_is_built_after_the_default_device_was_unset():
-    run_python(
-        """
-        import torch
-        from torch_bsattn import masks
-
+    def density():
         torch.set_default_device("cpu")
         torch.set_default_device(None)
-        assert masks.from_mask_mod(lambda b, h, i, j: j <= i + torch.tensor(1)).density(1, 1, 4, 4) == 13 / 16
-        """
-    )
+        return masks.from_mask_mod(lambda b, h, i, j: j <= i + torch.tensor(1)).density(1, 1, 4, 4)
+
+    with ThreadPoolExecutor(1) as pool:  # what it leaves behind belongs to the thread
+        assert pool.submit(density).result() == 13 / 16

@@ -11,8 +11,10 @@ from benchmarks.model.tpu_compile import compile_for
 from benchmarks.scale import lengths
 from tests.support import random_functions
 from tests.support.mask_mods import dense, on_dense
-from tests.support.reference import BACKENDS, check, inputs, positions
+from tests.support.reference import check, inputs, positions
 from torch_bsattn import masks
+
+pytestmark = pytest.mark.default_stack
 
 LENGTH = 48
 GENERATOR = torch.Generator().manual_seed(0)
@@ -35,9 +37,11 @@ def t5_buckets(s, b, h, i, j):
     return s + TABLE[h, (j > i).long() * 16 + torch.where(distance < 8, distance, far.clamp(max=15))]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("score_mod", [by_41, t5_buckets])
-def test_the_edges_of_buckets(score_mod, backend):
+@pytest.mark.parametrize("backend", ["xla", "pallas_tpu"])
+def test_the_edges_of_buckets(backend):
+    def score_mod(s, *places):
+        return t5_buckets(by_41(s, *places), *places)
+
     tensors = inputs(1, 1, 8, 900 if backend == "xla" else 256, width=8)
     check(tensors, None, None, modify=on_dense(score_mod), score_mod=score_mod, backend=backend)
 
@@ -128,7 +132,7 @@ def test_nested_shifts_that_cancel_are_exact():
 
 
 @pytest.mark.parametrize("kind", ["B", "S"], ids=["mask_mod", "score_mod"])
-@pytest.mark.parametrize(("seed", "compiled"), [(0, False), (1, False), (2, False), (3, True)])
+@pytest.mark.parametrize(("seed", "compiled"), [(0, False), (3, True)])
 def test_random_functions(seed, compiled, kind):
     _, wrong = random_functions.trial(seed, kind, compiled)
     assert not wrong

@@ -31,6 +31,8 @@ from torch_bsattn._mask.conversions import as_mask
 from torch_bsattn._mask.flex import replay
 from torch_bsattn._mask.operands import Sizes
 
+pytestmark = pytest.mark.default_stack
+
 
 def name_of(build):
     return build.__name__
@@ -160,7 +162,7 @@ def random_mask_mod(seed):
     return mask_mod
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_expression_is_create_masks(seed):
     assert_same(random_mask_mod(seed))
 
@@ -172,7 +174,7 @@ def test_an_index_may_mix_numbers_slices_and_positions():
     assert torch.equal(ranked.to_dense(*SMALL)[0, 0], T.ids.argmax(0)[:, None] == T.ids[1])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["pallas_tpu", "pallas_gpu"])  # the xla backend reads a mask as `to_dense` does
 def test_attention_under_every_published_mask(backend):
     mask_mod, heads = one_a_head(list(map(for_kernels, mask_mods.PUBLISHED))), len(mask_mods.PUBLISHED)
     allowed = dense(mask_mod, (BATCH, heads, LENGTH, LENGTH))

@@ -12,6 +12,7 @@ import torch
 
 import torch_bsattn as bsa
 from jax_kernels import attention
+from jax_kernels.backends.tpu import cost
 from jax_kernels.plan import planner
 from jax_kernels.plan.inspection import View
 from jax_kernels.records import Inputs, flatten
@@ -19,6 +20,8 @@ from jax_kernels.target import CHIPS, Target
 from tests.support.inside import expression, lowered
 from tests.support.reference import inputs, positions
 from torch_bsattn import masks
+
+pytestmark = pytest.mark.default_stack
 
 LENGTH = 1000
 
@@ -85,6 +88,7 @@ def test_shifts_add_up_and_leave_the_rest_alone():
     assert torch.equal(mask.to_dense(1, 1, 5, 12)[0, 0], (kv <= q + 7) & (kv > q))
 
 
+@pytest.mark.both_stacks
 def test_a_compiled_decoding_loop_takes_its_offset_as_an_int():
     query, key, value = inputs(1, 1, 1, 16, width=8)
 
@@ -153,8 +157,9 @@ def _long_masks(length):
 
 @pytest.mark.parametrize("backend", ["xla", "pallas_tpu"])
 @pytest.mark.parametrize("name", ["static", "bigbird", "tensors"])
-def test_nothing_is_quadratic_in_tokens(name, backend):
+def test_nothing_is_quadratic_in_tokens(name, backend, monkeypatch):
     """At 96,000 tokens even a bit for each pair would take 1.1 GB."""
+    monkeypatch.setattr(cost, "_CODE_CYCLES", 1e12)  # the least code: the most tiles to plan, and the least to trace
     length = 96_000
     mask = _long_masks(length)[name]
     x, sizes = jax.ShapeDtypeStruct((1, 1, length, 16), jnp.bfloat16), (1, 1, length, length)

@@ -9,6 +9,8 @@ import torch
 from tests.support.reference import positions
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 Figure = pytest.importorskip("matplotlib.figure").Figure
 EMPTY, PARTIAL, FULL = range(3)
 

@@ -12,6 +12,8 @@ from tests.support.mask_mods import compilations, on_dense
 from tests.support.reference import BACKENDS, check, dense_attention, inputs, positions
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 BATCH, HEADS, LENGTH = 2, 2, 160
 GENERATOR = torch.Generator().manual_seed(0)
 SLOPES = torch.tensor([0.25, 0.02])
@@ -93,6 +95,7 @@ def test_captured_values_are_never_stale_and_compile_nothing(device):
     assert counts[2] == counts[1]
 
 
+@pytest.mark.both_stacks
 def test_a_module_is_copied_pickled_and_compiled():
     tensors = [x.requires_grad_() for x in inputs(BATCH, HEADS, LENGTH, width=16, kv_heads=1)]
     module = bsa.BlockSparseAttention(is_causal=True, enable_gqa=True, softcap=2.0, score_mod=everything)
@@ -106,6 +109,7 @@ def test_a_module_is_copied_pickled_and_compiled():
         torch.testing.assert_close(results(twin), results(module))
 
 
+@pytest.mark.both_stacks
 def test_a_compiled_function_follows_its_python_numbers():
     def attend(query, key, value, slope, reach):
         def score_mod(score, b, h, q, kv):

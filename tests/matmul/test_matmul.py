@@ -17,6 +17,8 @@ from tests.support import xla_activity
 from tests.support.strict import strict_target
 from torch_bsattn import _transports, block_sparse_matmul, sampled_block_matmul
 
+pytestmark = pytest.mark.default_stack
+
 
 @dataclasses.dataclass
 class Problem:
@@ -88,25 +90,21 @@ def backend(request):
     return request.param
 
 
+@pytest.mark.release_on_xla
 def test_values_and_gradients(backend, device):
     Problem().check(backend, device)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision(backend, dtype):
-    Problem(dtype=dtype).check(backend)
 
 
 @pytest.mark.parametrize(
     "problem",
     [
-        Problem(shape=(17, 18), block=(7, 5), width=3),
+        Problem(shape=(17, 18), block=(7, 5), width=3, dtype=torch.bfloat16),
         Problem(shape=(3, 4), block=(1, 1), width=1),
-        Problem(shape=(1100, 16), block=(520, 4), width=8),
+        Problem(shape=(1100, 16), block=(520, 4), width=8, dtype=torch.float16),
     ],
-    ids=["overhang", "scalars", "blocks cut into tiles"],
+    ids=["overhang in bfloat16", "scalars", "blocks cut into tiles in float16"],
 )
-def test_odd_shapes(backend, problem):
+def test_odd_shapes_and_half_precision(backend, problem):
     problem.check(backend)
 
 
@@ -141,7 +139,9 @@ def test_accumulation_is_float32(backend):
 
 
 def test_what_no_block_names_is_never_read(backend):
-    problem = Problem(shape=(17, 18), block=(7, 5), width=3, rows=(2, 0, 2, 0, 2), cols=(3, 1, 1, 2, 3))
+    problem = Problem(
+        shape=(17, 18), block=(7, 5), width=3, rows=(2, 0, 2, 0, 2), cols=(3, 1, 1, 2, 3), dtype=torch.bfloat16
+    )
     blocks, right, left = inputs = problem.inputs()
     clean = problem.ours(*inputs, backend)
     right[:5] = left[7:14] = blocks[0, 3:] = blocks[0, :, 3:] = torch.nan
@@ -198,6 +198,7 @@ def test_second_derivatives():
         assert (got - wanted).abs().max() < 8 * torch.finfo(torch.float32).eps * wanted.abs().max()
 
 
+@pytest.mark.newest_stack
 @pytest.mark.parametrize("compiler", ["inductor", pytest.param("openxla", marks=pytest.mark.xla)])
 def test_torch_compile(compiler):
     problem, device = Problem(), "xla" if compiler == "openxla" else "cpu"

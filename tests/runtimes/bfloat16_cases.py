@@ -8,7 +8,6 @@ import torch
 
 import torch_bsattn as bsa
 from jax_kernels.target import Target
-from tests.support import hf_models
 from tests.support.reference import assert_as_accurate, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import masks
 from torch_bsattn._transports import torch_xla as transport
@@ -71,6 +70,8 @@ def test_the_kernels_are_bfloat16s():
 
 def train(folder):
     """On the mock of a TPU host, where accelerate sets XLA_USE_BF16. The kernels are the CPU's, so that they run."""
+    from tests.support import hf_models
+
     transformers = hf_models.transformers
     rows = [{"input_ids": ids, "labels": ids} for ids in hf_models.text(batch=2)]
     options = {"max_steps": 6, "learning_rate": 1e-2, "logging_steps": 1, "save_strategy": "no", "report_to": []}

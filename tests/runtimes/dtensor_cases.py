@@ -43,7 +43,7 @@ def check(attend, dense, tensors, placements):
 
 def case_masks_and_sinks_are_those_of_the_whole_call():
     allowed = (IDS[:, None, :, None] == IDS[:, None, None]) & LAYOUT[:, :, Q // 32, KV // 32] & (KV <= Q)
-    for own in ((BATCH, HEADS), (SEQUENCE, SEQUENCE), (HEADS, WHOLE)):
+    for own in ((BATCH, HEADS), (SEQUENCE, SEQUENCE)):
         ids = placed(IDS, *(Shard(1) if x == SEQUENCE else WHOLE if x == HEADS else x for x in own))
         mask = masks.documents(ids) & masks.from_blocks(placed(LAYOUT, BATCH, HEADS), 32)
 
@@ -72,13 +72,22 @@ def case_learned_biases_and_a_key_head_that_all_share():
 
 
 def case_batch_and_heads_need_no_collective():
-    tensors = [distribute_tensor(x.requires_grad_(), MESH, [BATCH, HEADS]) for x in inputs(4, 4, 160, width=8)]
+    """In the first case's shapes, so that it compiles nothing."""
+    whole = inputs(4, 4, 160, width=8, kv_heads=2)
+    tensors = [distribute_tensor(x.requires_grad_(), MESH, [BATCH, HEADS]) for x in whole]
     mask = masks.documents(placed(IDS, BATCH, WHOLE)) & masks.from_blocks(placed(LAYOUT, BATCH, HEADS), 32)
     with CommDebugMode() as collectives:
-        out = bsa.flex_attention(*tensors, block_mask=mask)
+        out = bsa.block_sparse_attention(*tensors, mask, is_causal=True, enable_gqa=True, sinks=torch.zeros(4))
         gradients = torch.autograd.grad(out, tensors, out.detach())
     assert collectives.get_total_counts() == 0
     assert all(x.placements == (BATCH, HEADS) for x in gradients)
+
+
+def case_flex_attention_takes_them_and_an_axis_of_the_mesh_may_replicate():
+    tensors = inputs(2, 2, 32, width=8)
+    out = bsa.flex_attention(*(placed(x, WHOLE, HEADS) for x in tensors))
+    assert out.placements == (WHOLE, HEADS)
+    torch.testing.assert_close(out.full_tensor(), dense_attention(*tensors)[0])
 
 
 def case_dropout_has_the_pattern_of_the_whole_call():

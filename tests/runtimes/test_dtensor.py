@@ -1,29 +1,28 @@
 """DTensor inputs, on gloo processes that talk over loopback."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-import pytest
+from importlib.util import find_spec
 
 from tests.support.isolated import LOOPBACK, run_python
 
-PROCESS = """
-import datetime, torch, torch.distributed as dist
+PROCESSES = """
+import datetime, pytest, torch, torch.distributed as dist, torch.distributed.tensor.debug
+import torch_bsattn  # once, for all the processes
 
-torch.set_num_threads(1)
-dist.init_process_group("gloo", "file://{store}", datetime.timedelta(seconds=120), {count}, {rank})
-from tests.runtimes import dtensor_cases
+def process(rank):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", "file://{store}", datetime.timedelta(seconds=300), {count}, rank)
+    from tests.runtimes import dtensor_cases
 
-dtensor_cases.run_all()
-dist.barrier()
-dist.destroy_process_group()
+    dtensor_cases.run_all()
+    dist.barrier()
+    dist.destroy_process_group()
+
+torch.multiprocessing.start_processes(process, nprocs={count}, start_method="fork")
 """
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_on_several_processes(tmp_path, count):
-    def run(rank):
-        code = PROCESS.format(store=tmp_path / "store", count=count, rank=rank)
-        return run_python(code, **LOOPBACK)
-
-    with ThreadPoolExecutor(count) as pool:
-        assert [output.count(" passed") for output in pool.map(run, range(count))] == [6] * count
+def test_on_several_processes(tmp_path):
+    """Each process compiles its own shard's kernels, so only the stack that compiles faster takes four."""
+    count = 4 if find_spec("torch_xla") else 2
+    output = run_python(PROCESSES.format(store=tmp_path / "store", count=count), **LOOPBACK)
+    assert output.count(" passed") == 7 * count

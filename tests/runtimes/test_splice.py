@@ -75,6 +75,7 @@ def tpu_graph_hash(device="xla"):
 
 
 def test_the_graph_hash_depends_on_neither_the_caller_nor_the_process():
+    _transports.call(powers, None, [torch.ones(3).to("xla")])  # so that this process has a history
     first = tpu_graph_hash()
     assert first in run_python("from tests.runtimes.test_splice import tpu_graph_hash; print(tpu_graph_hash())")
 

@@ -51,6 +51,7 @@ def after_importing(*modules, flags=None):
         print(json.dumps([settings, [str(w.message) for w in caught if w.category is RuntimeWarning]]))
         """,
         LIBTPU_INIT_ARGS=flags,
+        TPU_LIBRARY_PATH=__file__,  # JAX sets its flags only if it finds a file for libtpu; nothing here loads it
     )
     return json.loads(output.splitlines()[-1])
 
@@ -139,12 +140,14 @@ def probe(tmp_path):
     return f"-q -s -o 'pythonpath=. {tmp_path}' -p probing"
 
 
+@pytest.mark.release
 @pytest.mark.xla
 def test_make_test_starts_on_a_host_that_leaves_its_description_to_the_metadata_server(probe):
     output = make("test", "WORKERS=0", f"PYTEST_ARGS={probe} tests/project/test_structure.py", MOCK_TPU_UNDESCRIBED="1")
     assert "set up: CPU default alone" in output
 
 
+@pytest.mark.release
 @pytest.mark.xla
 def test_make_test_tpu_takes_the_chips_at_full_precision_and_then_runs_the_spmd_cases(probe):
     suite, spmd = f"PYTEST_ARGS={probe} tests/project/test_structure.py", f"SPMD_ARGS={probe} -k a_bad_one_is_explained"

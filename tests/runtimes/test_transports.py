@@ -150,6 +150,7 @@ def test_a_function_is_traced_once_for_each_target_and_shape(device):
     assert traced == [(native, (1,)), (native, (2,)), ("v6e", (1,))]
 
 
+@pytest.mark.default_stack
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
 def test_any_number_of_shapes_stays_well_under_the_limit_on_memory_maps():
     run_python(
@@ -165,6 +166,7 @@ def test_any_number_of_shapes_stays_well_under_the_limit_on_memory_maps():
             mask = bsa.masks.documents(torch.arange(length) // 99)
             bsa.block_sparse_attention(x, x, x, mask, is_causal=True).sum().backward()
 
+        (doubled,) = call(lambda static, target, x: (2 * x,), None, [torch.ones(1 << 16)])
         train(600)
         before = maps()
         train(601)
@@ -174,6 +176,7 @@ def test_any_number_of_shapes_stays_well_under_the_limit_on_memory_maps():
         assert maps() < before + 4 * dlpack.MOST_EXECUTABLES - for_each_executable  # attention's have been let go
         alive = len(isolation.cpu_device().client.live_executables())
         assert alive >= 64 and before + alive * for_each_executable < 65_530 / 2
+        assert (doubled == 2).all()  # a result outlives its program
         """,
         XLA_FLAGS=None,
     )
@@ -237,13 +240,6 @@ def test_attention_shares_memory_with_jax_both_ways(kind, monkeypatch):
     assert {x.data_ptr() for x in gradients} <= written
 
 
-def test_a_result_outlives_jaxs_hold_on_it():
-    (result,) = _transports.call(scaled, 2, [torch.ones(1 << 16)])
-    for factor in range(3, 4 + dlpack.MOST_EXECUTABLES):  # until its program is let go
-        _transports.call(scaled, factor, [torch.ones(1 << 16)])
-    assert (result == 2).all()
-
-
 def test_nothing_takes_the_chip_and_jax_can_still_have_it():
     run_python(
         """
@@ -259,14 +255,15 @@ def test_nothing_takes_the_chip_and_jax_can_still_have_it():
         xla_bridge.register_backend_factory("tpu", take_the_chip, priority=300)
         options = dict(jax.config.values)
 
+        torch_xla = importlib.util.find_spec("torch_xla") and importlib.import_module("torch_xla")
         import torch_bsattn as bsa
         from torch_bsattn import masks
 
+        mask = bsa.BlockSparseAttention(masks.causal() & masks.documents(torch.arange(128) // 50)).attn_mask
         devices = ["cpu"]
-        if importlib.util.find_spec("torch_xla"):
-            import torch_xla
+        if torch_xla:
+            assert not torch_xla._XLAC._xla_runtime_is_initialized()  # or `torch_xla.launch` could start no replica
             devices.append(torch_xla.device())
-        mask = masks.causal() & masks.documents(torch.arange(128) // 50)
         assert 0 < mask.density(1, 1, 128, 128) < 0.5
         for device in devices:
             x = torch.ones(1, 1, 128, 16).to(device).requires_grad_()

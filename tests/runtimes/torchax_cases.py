@@ -56,8 +56,10 @@ def by_jax_grad(fn, tensors, seeds):
 both_ways = pytest.mark.parametrize("differentiate", [by_backward, by_jax_grad])
 
 
-@both_ways
-@pytest.mark.parametrize(("backend", "dtype"), [("auto", torch.float32), ("pallas_tpu", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("differentiate", "backend", "dtype"),
+    [(by_backward, "auto", torch.float32), (by_jax_grad, "pallas_tpu", torch.bfloat16)],
+)
 def test_attention_matches_float64(differentiate, backend, dtype):
     tensors = [*inputs(heads=2, kv_heads=1, q_len=160, dtype=dtype), torch.tensor([0.5, -1.0], dtype=dtype)]
 
