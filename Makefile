@@ -1,4 +1,4 @@
-# Every target sets up the environment that it needs. PYTEST_ARGS, SPMD_ARGS and DEMO_ARGS are passed on.
+# Every target sets up the environment that it needs. PYTEST_ARGS, PROOF_ARGS, SPMD_ARGS and DEMO_ARGS are passed on.
 VENV ?= .venv
 VENV_LATEST ?= .venv-latest
 WORKERS ?= 2
@@ -41,7 +41,7 @@ extras=$(3); if $(1)/bin/python -c '$(HAS_TPU_WHEELS)'; then extras=$(3),$(4); f
 touch $@
 endef
 
-.PHONY: demo docs test test-latest release-check test-tpu lint setup setup-latest
+.PHONY: demo docs test test-latest check-kernels release-check test-tpu lint setup setup-latest
 
 demo: setup
 	$(VENV)/bin/python examples/train.py $(DEMO_ARGS)
@@ -53,9 +53,14 @@ test: setup
 test-latest: setup-latest
 	$(VENV_LATEST)/bin/python -m pytest -n $(WORKERS) $(PYTEST_ARGS)
 
+# The TPU kernels of both stacks, side by side. Only the first has the layout passes, and lends them to the second.
+check-kernels: setup setup-latest
+	$(VENV_LATEST)/bin/python -m kernel_proof --layout-python $(VENV)/bin/python $(PROOF_ARGS) & latest=$$!; \
+	$(VENV)/bin/python -m kernel_proof $(PROOF_ARGS); default=$$?; wait $$latest && exit $$default
+
 # Every test on both stacks, with those that are too slow for each change: the docs' programs, the wheel and launchers.
 release-check: lint docs
-	$(MAKE) test test-latest PYTEST_ARGS="--release $(PYTEST_ARGS)"
+	$(MAKE) check-kernels test test-latest PROOF_ARGS=--all PYTEST_ARGS="--release $(PYTEST_ARGS)"
 
 # On a TPU host. One process at a time, because only one can hold the chips, and SPMD needs its own.
 test-tpu: setup

@@ -43,7 +43,7 @@ from jax_kernels.backends.xla.walk import Walk
 from jax_kernels.records import Inputs
 from jax_kernels.target import CHIPS, Target
 from torch_bsattn import _transports, masks
-from torch_bsattn._mask.operands import CONVERSIONS, Sizes
+from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._transports import isolation
 
 WINDOW, HEADS, CPU_WIDTH = 1024, 16, 64
@@ -142,10 +142,9 @@ def _routing_module(length: int) -> bytes:
     from torch_xla.core import xla_builder
 
     query, key = (xla_builder.create_placeholder_tensor((1, HEADS, length, HEAD_DIM), torch.bfloat16) for _ in "qk")
-    (operand,) = masks.topk_blocks(query, key, ROUTED, block_size=BLOCK)._operands
-    return _jax.mlir.hlo_to_stablehlo(
-        torch_xla._XLAC._get_xla_tensors_hlo_proto([CONVERSIONS[operand.conversion](operand.tensor)])
-    )
+    mask = masks.topk_blocks(query, key, ROUTED, block_size=BLOCK)
+    lists = mask._routed(Sizes(1, HEADS, length, length), query.device)._operands[-1].tensor
+    return _jax.mlir.hlo_to_stablehlo(torch_xla._XLAC._get_xla_tensors_hlo_proto([lists]))
 
 
 def build_routing(module: bytes) -> tuple[Any, ...]:

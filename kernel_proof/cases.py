@@ -33,6 +33,7 @@ class Case:
     run: Callable[[], object]
     chips: Sequence[str] = EVERY_CHIP
     is_routine: bool = True  # or else it is slow, differs from another only in size, and waits for `--all`
+    has_second_pass: bool = False  # its kernels are then those that mend a NaN
 
     def lowered(self, chip: Chip, then: Callable[[jax.export.Exported], object] = id) -> list[Kernel]:
         """Makes the calls on the CPU's tensors, and stops each at the transport. `then` gets what it would run."""
@@ -40,10 +41,11 @@ class Case:
 
         def call(function: Any, static: Any, tensors: Sequence[Tensor], _: None = None) -> list[Tensor]:
             shapes = (jax.ShapeDtypeStruct(x.shape, str(x.dtype).removeprefix("torch.")) for x in tensors)
+            static = static._replace(retries=True) if self.has_second_pass else static
             found, exported = lower(chip, partial(function, static, Target("tpu", chip)), *shapes)
-            kernels.extend(found)
+            kernels.extend(found[-1:] if self.has_second_pass else found)
             then(exported)
-            return [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in exported.out_avals]
+            return [torch.zeros(x.shape, dtype=getattr(torch, x.dtype.name)) for x in exported.out_avals]
 
         with mock.patch.object(_transports, "call", call), mock.patch.object(buckets, "LONGEST", 0):  # as on a TPU
             self.run()
@@ -128,6 +130,8 @@ def _options() -> Iterator[Case]:
     yield Case("score functions", "common", step(shape, score_mod=functions.common))
     yield Case("score functions", "rounded", step((1, 1, 48, 128), score_mod=functions.rounded), ["v4", "v5e"])
     yield Case("score functions", "special", step((1, 1, 128, 128), score_mod=functions.special), ["v4", "v6e"])
+    again = step((1, 1, 128, 128), None, _documents(128), FP32, softcap=30.0)
+    yield Case("score functions", "the second pass", again, ["v4", "v6e"], has_second_pass=True)
     yield Case("mask functions", "integers", step(shape, None, masks.from_mask_mod(functions.integers)))
     options: dict[str, Any] = {"dropout_p": 0.1, "softcap": 30.0, "sinks": _learned(2)}
     yield Case("dropout and sink logits", "padded", step(shape, None, masks.key_padding(_flags(2, 128)), **options))

@@ -28,8 +28,8 @@ def training_step(
     def record(fn: Callable[..., Any], static: Any, tensors: list[torch.Tensor], _: None) -> Sequence[torch.Tensor]:
         calls.append((fn, static, tensors))
         if len(calls) == 1:
-            return torch.empty_like(tensors[0]), *(torch.empty(q_shape[:3]) for _ in range(3))
-        return tuple(torch.empty_like(tensor) for tensor in tensors[:3])
+            return torch.zeros_like(tensors[0]), *(torch.zeros(q_shape[:3]) for _ in range(3))
+        return tuple(torch.zeros_like(tensor) for tensor in tensors[:3])
 
     leaves = [torch.empty(shape, dtype=torch.bfloat16).requires_grad_() for shape in (q_shape, kv_shape, kv_shape)]
     with mock.patch.object(_transports, "call", record):

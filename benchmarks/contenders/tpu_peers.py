@@ -284,9 +284,7 @@ def main() -> None:
         if options.search:
             print(f'"{case.name}": {search(options.peer, options.chip, case, price)},', flush=True)
         else:
-            print(
-                f"{case.name:<20}{case.per_head_us(price(options.peer, options.chip, case).total):8.0f} us a head"
-            )
+            print(f"{case.name:<20}{case.per_head_us(price(options.peer, options.chip, case).total):8.0f} us a head")
 
 
 if __name__ == "__main__":

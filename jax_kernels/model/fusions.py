@@ -150,7 +150,8 @@ class _Grouping:
         if "transpose" not in names and root.outputs[0] in self._handed:
             self._to_turn |= self._inputs & set(reads)
         written = [root.inputs[1 + root.name.startswith("scatter")]] if is_update else root.outputs
-        moved = sum(map(self._size, written)) + sum(share * self._size(value) for value, share in reads.items())
+        arrays = ((value, share) for value, share in reads.items() if value.shape or not value.is_constant)
+        moved = sum(map(self._size, written)) + sum(share * self._size(value) for value, share in arrays)
         is_layout = names <= {"transpose", "reshape"} and "transpose" in names
         is_layout &= is_result or not self._inputs.isdisjoint(reads)
         if is_layout and self._undoes_turn(result, next(iter(reads), result), is_result):

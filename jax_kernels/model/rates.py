@@ -21,8 +21,8 @@ class FittedRates(NamedTuple):
     select: float  # cycles by which masking one register delays a lone product; a stretch's products share the delay
     xla_share: float  # of HBM's bandwidth, which XLA's own operations reach
     # Only tpu7x has times that show these, so the other chips take its values.
-    copy_share: float = 0.9  # of HBM's bandwidth, which a kernel's copies reach
-    copy: float = 10  # cycles to start a copy by hand
+    copy_share: float = 1.0  # of HBM's bandwidth, which a kernel's copies reach
+    copy: float = 134  # cycles to start a copy by hand
 
 
 CORES = {
@@ -34,9 +34,9 @@ CORES = {
 }
 
 FITTED = {
-    "v5p": FittedRates(221, 0.25, 4.83, 1.0),
-    "v6e": FittedRates(209, 0.53, 1.25, 0.95),
-    "tpu7x": FittedRates(445, 0.69, 0.52, 0.62),
+    "v5p": FittedRates(267, 0.2, 4.64, 1.0),
+    "v6e": FittedRates(201, 0.506, 1.14, 0.895),
+    "tpu7x": FittedRates(445, 0.67, 0.884, 0.591),
 }
 RATES = {chip: FITTED.get(chip, FITTED["v5p"]) for chip in CORES}  # v4 and v5e have v5p's matrix units, and no times
 

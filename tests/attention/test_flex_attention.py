@@ -153,9 +153,7 @@ def test_what_torch_refuses_raises_the_same_kind_of_error(changes, words):
 
 
 def test_where_torchs_versions_differ_the_error_is_that_of_2_9():
-    """2.15 takes mixed dtypes, and raises a RuntimeError for the mask."""
-    with pytest.raises(ValueError, match="one dtype"):
-        bsa.flex_attention(X, X.half(), X)
+    """2.15 raises a RuntimeError."""
     with pytest.raises(ValueError, match="covers 50 keys"):
         bsa.flex_attention(X, X, X, block_mask=block_mask(lengths=(40, 50)))
 

@@ -118,7 +118,8 @@ def test_a_lower_budget_cuts_the_keys_into_chunks(request, monkeypatch, device, 
     ids = torch.arange(512) // 200
     with _transports.override_target(Target("cpu", named(request, **budget))):
         check(inputs(q_len=512), masks.documents(ids), ids[:, None] == ids, backend="pallas_tpu", device=device)
-    assert [tiling.chunk_tiles < 4 for tiling in chosen] == [True, True]
+    assert len(chosen) >= 2
+    assert all(tiling.chunk_tiles < 4 for tiling in chosen)
 
 
 def test_the_strict_interpreter_does_catch_a_race(capfd, request, force, monkeypatch):

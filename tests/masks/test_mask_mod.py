@@ -112,8 +112,7 @@ def test_a_deep_function_may_be_used_twice():
     sizes = Sizes(1, 1, 8, 8)
     once, twice = masks.from_mask_mod(scrambled), masks.from_mask_mod(scrambled) | masks.from_mask_mod(scrambled)
     exprs = [expression(mask, sizes)[0] for mask in (once, twice)]
-    assert exprs[1].args[0] is exprs[1].args[1]
-    assert len(list(exprs[1].walk())) == len(list(exprs[0].walk())) + 1
+    assert exprs[1] is exprs[0]
 
 
 def random_mask_mod(seed):
@@ -257,7 +256,7 @@ def test_a_tensor_may_end_where_the_positions_mask_it(build):
     ],
 )
 def test_a_tensor_may_not_end_where_it_is_still_read(mask_mod):
-    with pytest.raises(ValueError, match="20 keys but the call has 40"):
+    with pytest.raises(ValueError, match="indexes an axis of size 20 out of range"):
         masks.from_mask_mod(mask_mod).to_dense(1, 1, 40, 40)
 
 
@@ -320,7 +319,7 @@ def test_a_bad_function_is_told_what_to_do(mask_mod, error, message):
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [((2, 1, 50, 40), "40 queries but the call has 50"), ((3, 1, 40, 40), "2 examples but the call has 3")],
+    [((2, 1, 50, 40), "at query 40, .* axis of size 40"), ((3, 1, 40, 40), "axis of size 2 out of range")],
 )
 def test_a_captured_tensor_that_is_too_short_is_an_error(sizes, message):
     with pytest.raises(ValueError, match=message):

@@ -130,7 +130,7 @@ def test_a_compiled_function_follows_its_python_numbers():
         (lambda s, b, h, q, kv: s + TIME[b, q] * TIME[b, kv], ValueError, r"int64.*\.int\(\)"),
         (lambda s, b, h, q, kv: s if q > kv else -s, TypeError, "score_mod.*control flow"),
         (lambda s, b, h, q, kv: s + SLOPES, ValueError, r"returns shape \[2\]"),
-        (lambda s, b, h, q, kv: s + torch.ones(9)[kv], ValueError, "9 keys but the call has 64"),
+        (lambda s, b, h, q, kv: s + torch.ones(9)[kv], ValueError, "axis of size 9 out"),
         (lambda b, h, q, kv: q > kv, TypeError, r"takes \(b, h, q, kv\); pass a function of \(score, b"),
         (lambda s, b, h, q, kv: s + torch.randn(()), TypeError, "random numbers"),
         (lambda s, b, h, q, kv: F.dropout(s, 0.5), TypeError, r"random numbers \(bernoulli\)"),

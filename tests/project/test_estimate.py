@@ -1,13 +1,29 @@
 """`estimate` as a user calls it."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_bsattn as bsa
+from benchmarks.cases import ALL_CASES
+from benchmarks.contenders import tpu_ours
+from jax_kernels.model import timing
+from jax_kernels.target import CHIPS
 from torch_bsattn import masks
+from torch_bsattn._offline import estimate
 
 LENGTH = 256
+# For one key head of one example on v5e: (matrix passes, the kernels' bytes, grid steps, the other operations' bytes).
+COUNTS = {
+    "causal_8k": (244_736, 25_342_976, 4, 425_984),
+    "window_32k": (262_144, 101_346_304, 16, 1_703_936),
+    "random128_16k": (211_584, 50_797_568, 8, 1_295_872),
+    "documents_32k": (391_616, 102_116_352, 16, 4_429_312),
+    "gpt_oss": (122_880, 114_576_384, 32, 225_705_984),
+    "decode_window": (1_024, 17_178_624, 1, 578_080),
+}
 
 
 def shapes(*shape, count=3, requires_grad=True):
@@ -18,8 +34,8 @@ def attention(mask=None, **options):
     return lambda q, k, v: bsa.block_sparse_attention(q, k, v, mask, **options)
 
 
-def names(estimate):
-    return [name.removeprefix("bsattn_") for name, _ in estimate.kernels]
+def names(found):
+    return [name.removeprefix("bsattn_") for name, _ in found.kernels]
 
 
 @pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e", "tpu7x"])
@@ -111,6 +127,27 @@ def test_a_mask_may_be_made_from_an_earlier_result():
 
     (_, kept), (_, dropped) = (bsa.estimate(two_layers, query + sign).kernels[1] for sign in (1, -1))
     assert dropped < kept
+
+
+def test_routing_is_priced_with_the_blocks_that_it_chooses():
+    def routed(count):
+        return lambda q, k, v: attention(masks.topk_blocks(q, k, count, block_size=128))(q, k, v)
+
+    inputs = torch.randn(3, 1, 1, 2048, 128, dtype=torch.bfloat16)
+    few, many = (bsa.estimate(routed(count), *inputs) for count in (1, 8))
+    assert few.seconds > few.kernel_seconds
+    assert 1.5 * few.kernel_seconds < many.kernel_seconds
+
+
+@pytest.mark.default_stack
+@pytest.mark.parametrize("name", COUNTS)
+def test_the_counts_of_the_main_cases(name):
+    """No rate enters these. Change one only with a kernel, and with its row in docs/performance.md."""
+    case = ALL_CASES[name]
+    case = dataclasses.replace(case, batch=1, heads=case.heads // case.kv_heads, kv_heads=1)
+    counts = timing.Counts(estimate.record(*tpu_ours.call(case), "v5e").replayed, CHIPS["v5e"])
+    found = counts.work.passes.sum(), counts.kernel_bytes.sum(), counts.steps.sum(), counts.fused_bytes.sum()
+    assert tuple(map(round, found)) == COUNTS[name]
 
 
 def test_a_paged_cache_is_priced_by_its_lengths():

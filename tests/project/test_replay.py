@@ -63,10 +63,11 @@ def copying_kernel(ahead, pages=64, rows=512):
 
 def test_copies_by_hand_overlap_the_work_only_if_they_start_before_it():
     working = 64 * 16 * 64 / CORES["v5e"].clock_hz
+    starting = 64 * RATES["v5e"].copy / CORES["v5e"].clock_hz
     copying = 64 * (512 * 512 / (CORES["v5e"].hbm_bytes_per_s * RATES["v5e"].copy_share) + LATENCY_S)
     waited, *early = (counts(*copying_kernel(ahead)).times().total for ahead in (0, 1, 2))
-    assert waited == pytest.approx(working + copying, rel=0.05)
-    assert early == pytest.approx([max(working, copying)] * 2, rel=0.1)
+    assert waited == pytest.approx(working + starting + copying, rel=0.05)
+    assert early == pytest.approx([max(working + starting, copying)] * 2, rel=0.1)
 
 
 def test_a_copy_has_the_size_that_it_gets_at_run_time():

@@ -20,7 +20,7 @@ def recorded(target):
         shapes = [jax.ShapeDtypeStruct(x.shape, str(x.dtype).removeprefix("torch.")) for x in given]
         calls.append((functools.partial(function, static, target), *shapes))
         results = jax.eval_shape(functools.partial(function, static._replace(backend="xla"), Target("cpu")), *shapes)
-        return [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in results]
+        return [torch.zeros(x.shape, dtype=getattr(torch, x.dtype.name)) for x in results]
 
     with mock.patch.object(_transports, "call", record):
         yield calls

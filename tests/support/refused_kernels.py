@@ -4,6 +4,7 @@ A builder gives a function and the shapes of its arguments. Where the report has
 precedents, `is_mended` applies it.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -187,3 +188,32 @@ def a_reshape_of_a_few_bfloat16():
 @reported("pytorch/helion/pull/2002", "tpu7x", "lowering")
 def a_load_straight_from_hbm():
     return elementwise(jnp.exp, array(F32, 8, 128), array(F32, 8, 128), in_specs=[IN_HBM])
+
+
+@reported("jax-ml/jax/issues/32991", "v6e", "lowering")
+def a_running_sum():
+    return elementwise(partial(jnp.cumsum, axis=1), array(I32, 8, 128), array(I32, 8, 128))
+
+
+@reported("jax-ml/jax/issues/34001", "v5e", "layout")
+def a_gather_by_the_second_register_of_a_spread_row():
+    def gathered(values, row):
+        return jnp.take_along_axis(values, jnp.broadcast_to(row, (8, 256))[:, 128:], 1)
+
+    return elementwise(gathered, array(F32, 8, 128), array(F32, 8, 128), array(I32, 1, 256))
+
+
+@reported("jax-ml/jax/issues/20056", "v5e", "precedent")
+def a_store_of_three_elements():
+    def kernel(source, result):
+        result[2:5] = source[2:5] * 3
+
+    return pl.pallas_call(kernel, array(I32, 8)), array(I32, 8)
+
+
+@reported("jax-ml/jax/issues/18897", "v5e", "lowering")
+def a_run_time_row_of_a_value():
+    def total(rows):
+        return lax.fori_loop(0, 8, lambda number, so_far: so_far + rows[number], jnp.zeros((8, 128), F32))
+
+    return elementwise(total, array(F32, 8, 128), array(F32, 8, 128))

@@ -30,6 +30,11 @@ class Pattern:
     def __init__(self, mask: Mask) -> None:
         if syntax.is_shifted(mask._source):
             raise ValueError("the mask is shifted, but the model says where its queries lie; leave out .shift().")
+        if syntax.routers(mask._source):
+            raise ValueError(
+                "topk_blocks holds one input's queries and keys, so it cannot be a model's pattern; register a fixed "
+                "layout with masks.from_blocks, or call topk_blocks in your own attention layer."
+            )
         self.mask = mask
         self.depends_on_length = syntax.depends_on_length(mask._source)
         self._extents = [(extent, operand.name) for operand in mask._operands for extent in extents_of(operand)]

@@ -98,7 +98,7 @@ class _Program:
             arrays = _shapes(call.traced.in_avals)
             if call.fn in (matmul.multiply, matmul.sample):
                 yield demand.of_matmul(call.fn, static, target, arrays, call.traced.out_avals[0])
-            else:  # a backward has its forward's mask
+            elif call.fn in (attention.forward, attention.backward):  # a backward has its forward's mask
                 seen = seen or demand.attended(static, target, arrays, functools.partial(self._argument, wires))
                 yield demand.of_attention(call.fn, static, target, arrays, seen)
 
