@@ -11,10 +11,12 @@ nav:
   - migrating.md
   - transformers.md
   - spmd.md
+  - estimate.md
   - check_tpu.md
   - matmul.md
   - selfcheck.md
   - runtimes.md
+  - kernels.md
   - performance.md
   - limits.md
   - architecture.md

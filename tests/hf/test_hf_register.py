@@ -315,13 +315,13 @@ def test_a_forward_leaves_no_tensor_to_the_garbage_collector():
         gc.enable()
 
 
-@pytest.mark.usefixtures("kernels")
-@pytest.mark.default_stack
 def test_a_router_is_no_pattern():
     with pytest.raises(ValueError, match="one input's queries"):
         bsa.hf.register(masks.topk_blocks(*torch.zeros(2, 1, 1, 8, 4), 1, block_size=4), name="routed")
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.default_stack
 def test_no_tensor_is_quadratic():
     class Largest(TorchDispatchMode):
         elements = 0
