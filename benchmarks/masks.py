@@ -38,8 +38,9 @@ from benchmarks.contenders import torch_peers as peers
 from benchmarks.contenders import tpu_ours
 from benchmarks.model import tpu_model
 from jax_kernels import attention
+from jax_kernels.addressing.contiguous import Contiguous
 from jax_kernels.backends.tpu import attention as tpu_attention
-from jax_kernels.backends.xla.walk import Walk
+from jax_kernels.backends.xla.tiles import TileWalk
 from jax_kernels.records import Inputs
 from jax_kernels.target import CHIPS, Target
 from torch_bsattn import _transports, masks
@@ -87,7 +88,7 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
         inputs = Inputs(x, x, x)
         for is_backward in (False, True):
             tpu_attention.prepare(attention.pose(options, Target("tpu", CHIPS[chips[0]]), inputs), inputs, is_backward)
-        Walk(attention.pose(options, Target("cpu"), inputs), x)
+        TileWalk(attention.pose(options, Target("cpu"), inputs), Contiguous(x))
 
     with isolation.tracing():
         jax.eval_shape(plan)
@@ -98,7 +99,8 @@ def long(length: int, chips: Sequence[str]) -> dict[str, Rows]:
 def _plan_for_cpu(static: tuple[str, Sizes], target: Target, *operands: Any) -> tuple[Any, ...]:
     source, sizes = static
     x = jax.ShapeDtypeStruct((*sizes[:3], CPU_WIDTH), np.float32)
-    walk: Any = Walk(attention.pose(attention.Options(mask=source), target, Inputs(x, x, x, operands=operands)), x)
+    problem = attention.pose(attention.Options(mask=source), target, Inputs(x, x, x, operands=operands))
+    walk: Any = TileWalk(problem, Contiguous(x))
     return tuple(x for x in (*walk.schedule[:4], walk.mask_cut.q, walk.mask_cut.kv) if x is not None)
 
 

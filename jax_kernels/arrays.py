@@ -24,6 +24,11 @@ def pad_to_multiple(x: Array, multiple: int, axis: int = -1, **mode: Any) -> Arr
     return namespace(x).pad(x, widths, **mode) if widths[axis][1] else x
 
 
+def element(array: Array, *indices: Array) -> Array:
+    """At indices that are known to be in range."""
+    return jnp.asarray(array).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def bytes_of(*arrays: Any) -> int:
     """Of arrays, or of their shapes and dtypes."""
     return sum(int(array.size) * array.dtype.itemsize for array in arrays)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_kernels import backends, records
+from jax_kernels import addressing, backends, records
+from jax_kernels.addressing.contiguous import Contiguous
 from jax_kernels.arrays import Array
-from jax_kernels.backends import softmax
-from jax_kernels.backends.contained import Contained
-from jax_kernels.backends.listed import WithLists
+from jax_kernels.backends import Backend, softmax
 from jax_kernels.backends.softmax import Running
-from jax_kernels.biases.wrapped import WithBiases
-from jax_kernels.distributed.mapped import OnEachShard
-from jax_kernels.distributed.partition import Shards
-from jax_kernels.distributed.single import OnOneShard
+from jax_kernels.biases.separation import WithBiases
+from jax_kernels.compose.bands import InBands
+from jax_kernels.compose.contained import Contained
+from jax_kernels.compose.lists import WithLists
+from jax_kernels.compose.shards import OnEachShard, OnOneShard
 from jax_kernels.expr import block_maps, dropout, faults
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply
 from jax_kernels.expr.parse import ARGUMENTS, Reader
@@ -26,7 +26,7 @@ from jax_kernels.plan.faulty import WithFaults
 from jax_kernels.plan.planner import TILE
 from jax_kernels.problem import Problem, Terms
 from jax_kernels.records import Cotangents, Inputs, Results, Saved
-from jax_kernels.target import Target
+from jax_kernels.target import Shards, Target
 
 
 class Options(NamedTuple):
@@ -41,14 +41,14 @@ class Options(NamedTuple):
     backend: str = "auto"
     shards: Shards | None = None
     learned: tuple[int, ...] = ()  # the operands whose gradients the backward gives
-    shard: tuple[int, int, int] | None = None  # if the arrays are those of one shard alone, its numbers
+    address: str = "contiguous"  # of the keys and the values: a module of `addressing`
     retries: bool | None = None  # whether results with a NaN are worked out again; by default, as `_retries` says
 
     def sizes(self, inputs: Inputs) -> tuple[int, int, int, int]:
         """The whole call's batch, heads, queries and keys."""
-        counts = self.shards if self.shards and self.shard else (1, 1, 1)
-        batch, heads, q_len = (size * count for size, count in zip(inputs.query.shape[:3], counts, strict=False))
-        return batch, heads, q_len, inputs.kv_len()
+        counts = self.shards[:3] if self.shards and self.shards.own else (1, 1, 1)
+        batch, heads, q_len = (size * count for size, count in zip(inputs.query.shape[:3], counts, strict=True))
+        return batch, heads, q_len, addressing.load(self.address)(inputs.key, inputs.pages).shape[2]
 
 
 def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
@@ -79,7 +79,8 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     if any(node.is_take and "score" in node.reads for node in terms.modify.walk()):
         raise ValueError("score_mod indexes a tensor by the score, which no kernel can do; index by the positions.")
     learned = tuple(_table_of(inputs.operands[n], scope) for n in options.learned)
-    return Problem(terms, scope, target, learned=learned, faults=tuple(faults.found_in(mask, modify)))
+    found = tuple(faults.found_in(mask, modify))
+    return Problem(terms, scope, target, learned=learned, faults=found, address=addressing.load(options.address))
 
 
 def _table_of(operand: Array, scope: Scope) -> int:
@@ -89,35 +90,38 @@ def _table_of(operand: Array, scope: Scope) -> int:
 
 
 def _backend_name(options: Options, target: Target, inputs: Inputs) -> str:
-    head_bytes = max(inputs.key.shape[3], inputs.value.shape[3]) * inputs.key.dtype.itemsize
-    return backends.name(options.backend, target, head_bytes) if inputs.pages is None else "xla"
+    head_bytes = max(inputs.key.shape[-1], inputs.value.shape[-1]) * inputs.key.dtype.itemsize
+    return "xla" if addressing.load(options.address).is_pool else backends.name(options.backend, target, head_bytes)
 
 
-def _retries(options: Options, problem: Problem, inputs: Inputs) -> bool:
+def _retries(options: Options, problem: Problem) -> bool:
     """A second pass takes room in the program, and in memory, even if it never runs.
 
-    So it is left out where no NaN can cross between sequences, or come from a key that nothing attends to: on a paged
-    cache, and under a mask of positions alone that shows each key to its own query.
+    So it is left out where no NaN can cross between sequences, or come from a key that nothing attends to: on a pool of
+    keys, and under a mask of positions alone that shows each key to its own query.
     """
     mask = problem.terms.mask
     if options.retries is not None:
         return options.retries
-    return inputs.pages is None and not (mask.is_static and hidden.holds_on_the_diagonal(mask, problem.scope))
+    return not problem.address.is_pool and not (mask.is_static and hidden.holds_on_the_diagonal(mask, problem.scope))
 
 
-def _backend(options: Options, problem: Problem, inputs: Inputs) -> Any:
-    target, name = problem.target, _backend_name(options, problem.target, inputs)
-    of_tiles: Any = WithBiases(backends.load(name, target, "attention"))
-    of_lists: Any = WithBiases(backends.load("xla", target, "lists"))
-    if _retries(options, problem, inputs):
+def _composed(options: Options, problem: Problem, inputs: Inputs) -> tuple[Backend, Problem, Inputs]:
+    """The kernels inside all that the call needs, and the call in a form that they can read."""
+    name = _backend_name(options, problem.target, inputs)
+    kernels = backends.attention(name)
+    of_tiles: Backend = WithBiases(kernels)
+    of_lists: Backend = WithBiases(backends.attention("xla"))
+    if not kernels.GATHERS:
+        key, value = (problem.address(x, inputs.pages).in_order(x) for x in (inputs.key, inputs.value))
+        of_tiles, inputs = InBands(of_tiles), inputs._replace(key=key, value=value)
+        problem = replace(problem, address=Contiguous)
+    if _retries(options, problem):
         of_tiles, of_lists = Contained(of_tiles, TILE if name == "pallas_tpu" else 1), Contained(of_lists, 1)
-    if options.shards is None and inputs.pages is None:
-        return WithFaults(WithLists(of_tiles, of_lists, is_xla=name == "xla"))
-    block_maps.check(problem.terms.mask, problem.scope)
-    backend = WithFaults(of_tiles)
     if options.shards is None:
-        return backend
-    return OnOneShard(backend, options.shards, options.shard) if options.shard else OnEachShard(backend, options.shards)
+        return WithFaults(WithLists(of_tiles, of_lists, is_xla=name == "xla")), problem, inputs
+    block_maps.check(problem.terms.mask, problem.scope)
+    return (OnOneShard if options.shards.own else OnEachShard)(WithFaults(of_tiles), options.shards), problem, inputs
 
 
 def forward(options: Options, target: Target, *arrays: Array) -> Results:
@@ -125,32 +129,26 @@ def forward(options: Options, target: Target, *arrays: Array) -> Results:
     inputs = records.unflatten(Inputs, options.slots, arrays)
     problem = pose(options, target, inputs)
     problem = replace(problem, faults=faulty.undecided(problem.faults, problem.scope))
-    saved: Saved = _backend(options, problem, inputs).forward(problem, inputs)
-    return Results(lse=softmax.log_sum_exp(problem.terms, Running(saved.row_max, saved.row_sum)), **saved._asdict())
+    backend, problem, inputs = _composed(options, problem, inputs)
+    out, *running = backend.forward(problem, inputs)
+    return Results(out.astype(inputs.query.dtype), softmax.log_sum_exp(problem.terms, Running(*running)), *running)
 
 
 def backward(options: Options, target: Target, *arrays: Array) -> list[Array]:
-    """From `Inputs`, `Saved` and `Cotangents`, the flattened `Gradients`."""
+    """From `Inputs`, `Saved` and `Cotangents`, the flattened `Gradients`. Those of the keys are contiguous."""
     inputs = records.unflatten(Inputs, options.slots, arrays)
     saved = records.unflatten(Saved, options.slots, arrays)
     cotangents = records.unflatten(Cotangents, options.slots, arrays)
-    problem = replace(pose(options, target, inputs), faults=())
-    gradients = _backend(options, problem, inputs).backward(problem, inputs, saved, cotangents)
+    backend, problem, inputs = _composed(options, replace(pose(options, target, inputs), faults=()), inputs)
+    gradients = backend.backward(problem, inputs, saved, cotangents)
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sink_gradient(problem.terms, inputs.sinks, saved, cotangents))
-    of_operands = zip(gradients.operands, options.learned, strict=True)
-    gradients = gradients._replace(
-        key=_of_all_examples(gradients.key, inputs.key),
-        value=_of_all_examples(gradients.value, inputs.value),
-        operands=tuple(gradient.astype(inputs.operands[number].dtype) for gradient, number in of_operands),
-    )
-    return records.flatten(gradients)[1]
-
-
-def _of_all_examples(gradient: Array, like: Array) -> Array:
-    if gradient.shape == like.shape:
-        return gradient
-    return gradient.sum(0, jnp.float32, keepdims=True).astype(like.dtype)
+    examples = problem.address(inputs.key, inputs.pages).shape[0]
+    of_keys = (x if len(x) == examples else x.sum(0, jnp.float32, keepdims=True) for x in gradients[1:3])
+    query, key, value = (x.astype(inputs.query.dtype) for x in (gradients.query, *of_keys))
+    learned = zip(gradients.operands, options.learned, strict=True)
+    operands = tuple(gradient.astype(inputs.operands[number].dtype) for gradient, number in learned)
+    return records.flatten(gradients._replace(query=query, key=key, value=value, operands=operands))[1]
 
 
 def _sink_gradient(terms: Terms, sinks: Array, saved: Saved, cotangents: Cotangents) -> Array:

@@ -1,15 +1,4 @@
-"""Block-sparse matmuls, reduced to whole tiles of a size that the backend likes.
-
-A backend's `matmul` module has three functions:
-
-    tile_side(side) -> int                  the side of the tiles that a block's side is cut, or padded, into
-    multiply(tiles [n, tm, tk], rows, cols, dense [C, tk, N], num_rows, target) -> [num_rows, tm, N]
-    sample(left [R, tm, K], right [C, tn, K], rows, cols, target) -> [n, tm, tn]
-
-`rows` and `cols` are int32 [n], unsorted, with repeats. `cols` is always in range. A row equal to the number
-of tile rows marks a tile without effect: `multiply` skips it, whatever it holds, and `sample` gives zeros.
-No size is 0. Both accumulate in float32 and return their inputs' dtype.
-"""
+"""Block-sparse matmuls, reduced to whole tiles of a size that the backend likes."""
 
 from __future__ import annotations
 
@@ -70,7 +59,7 @@ def _pad(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _axes(product: Product, target: Target) -> list[_Axis]:
-    tile_side = backends.load(product.backend, target, "matmul").tile_side
+    tile_side = backends.matmuls(product.backend, target).tile_side
     return [_Axis(n, side, tile_side(side)) for n, side in zip(product.shape, product.block, strict=True)]
 
 
@@ -97,7 +86,7 @@ def multiply(
     blocks = _zero_overhang(blocks, rows, cols, down, across)
     blocks = _pad(blocks, (len(rows), down.cuts * down.tile, across.cuts * across.tile))
     tiles = blocks.reshape(-1, down.cuts, down.tile, across.cuts, across.tile).swapaxes(2, 3)
-    tiles = backends.load(product.backend, target, "matmul").multiply(
+    tiles = backends.matmuls(product.backend, target).multiply(
         tiles.reshape(-1, down.tile, across.tile),
         *_tile_coordinates(rows, cols, down, across),
         across.split(dense),
@@ -112,7 +101,7 @@ def sample(
 ) -> tuple[jax.Array]:
     """The named blocks of `left` [M, K] times the transpose of `right` [N, K]."""
     down, across = _axes(product, target)
-    tiles = backends.load(product.backend, target, "matmul").sample(
+    tiles = backends.matmuls(product.backend, target).sample(
         down.split(left), across.split(right), *_tile_coordinates(rows, cols, down, across), target
     )
     blocks = tiles.reshape(-1, down.cuts, across.cuts, down.tile, across.tile).swapaxes(2, 3)

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+
+from jax_kernels.addressing import Address
+from jax_kernels.addressing.contiguous import Contiguous
 from jax_kernels.arrays import Array
+from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr.faults import Fault
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.target import Target
-
-
-class Bias(NamedTuple):
-    """The `value` of a "pair" node in `Terms.modify`, which stands for an element of a table of the scope.
-
-    kind          the table                                  the node's arguments
-    "q", "kv"     [B or 1, H or 1, that side's tokens]       the element itself, which becomes a feature
-    "distance"    [B or 1, H or 1, q - kv + kv_len - 1]      none
-    "pair"        [B or 1, H or 1, q_len, kv_len]            none
-    "any"         of any shape                               the indices; only for a backend that gathers
-    """
-
-    kind: str
-    table: int
-    is_learned: bool
 
 
 @dataclass(frozen=True)
@@ -62,7 +52,7 @@ class Terms:
 class Lists(NamedTuple):
     """The key blocks that each query chose. `plan.lists` says what an owner is."""
 
-    blocks: Array  # int32 [owners, q_len, k]
+    blocks: Annotated[Array, "owners Lq k"]  # int32
     block_size: int
     group: int  # the heads of an owner
     is_by_query: bool  # or else they are walked by key block
@@ -73,7 +63,13 @@ class Problem:
     terms: Terms
     scope: Scope
     target: Target
-    hides_no_key: bool = False  # known of the whole problem, of which this is a shard
+    hides_no_key: bool = False  # known of the whole problem, of which this is a view
     learned: tuple[int, ...] = ()  # the tables of the scope whose gradients the backward gives
     faults: tuple[Fault, ...] = ()  # the forward gives NaN to their queries
-    lists: Lists | None = None  # a pair must also be in these; only for the xla backend's `lists`
+    lists: Lists | None = None  # a pair must also be in these; only for a backend that gathers
+    address: type[Address] = Contiguous  # of the keys and of the values
+    is_partial: bool = False  # its results will be merged with others
+
+    def result_dtype(self, given: Array) -> np.dtype[Any]:
+        """Of the output or the gradient that goes with this input."""
+        return np.dtype(np.float32) if self.is_partial else given.dtype  # type: ignore[no-any-return]

@@ -11,19 +11,17 @@ from jax_kernels.arrays import Array
 
 
 class Inputs(NamedTuple):
+    """The key and the value have these axes if they are contiguous. `addressing` has the other ways to store them."""
+
     query: Annotated[Array, "B H Lq D"]
     key: Annotated[Array, "B Hkv Lkv D"]  # all examples may share one key and value
     value: Annotated[Array, "B Hkv Lkv Dv"]
     sinks: Annotated[Array | None, "H"] = None  # float32
     seed: Annotated[Array | None, "2"] = None  # of dropout, int32
-    # Each example's pages, in int32. The key and the value are then [all pages, page size, Hkv, width].
-    pages: Annotated[Array | None, "B P"] = None
+    pages: Annotated[Array | None, "B P"] = None  # the int32 table of the keys' address, if that has one
     operands: Annotated[tuple[Array, ...], "..."] = ()  # what the mask and the score_mod read, by number
     # Of a padded call, the true sizes in int32: of the queries, of the keys, and of each axis of each operand.
     extents: Annotated[Array | None, "N"] = None
-
-    def kv_len(self) -> int:
-        return int(self.key.shape[2] if self.pages is None else self.pages.shape[1] * self.key.shape[1])
 
 
 class Gradients(NamedTuple):

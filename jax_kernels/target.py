@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -44,3 +47,29 @@ class Target:
     def interpret(self, platform: str) -> Hashable:
         """The `interpret` argument for a Pallas kernel written for `platform`."""
         return False if self.platform == platform else self.interpreter
+
+
+class Shards(NamedTuple):
+    """How a call is divided among devices, which each runtime fills in from its own mesh."""
+
+    batch: int = 1
+    heads: int = 1
+    sequence: int = 1
+    copies: int = 1
+    order: tuple[int, ...] = (0, 1, 2, 3)  # of those four axes, along which the shards are numbered in row-major order
+    devices: tuple[int, ...] = ()  # of each shard, if the call's tensors are whole
+    own: tuple[int, ...] = ()  # or else their shard's numbers along the batch, the heads and the sequence
+
+    def text(self) -> str:
+        """To cross a PyTorch operator. It is JSON, written in a way that torch.compile can follow."""
+        order, devices, own = [", ".join([f"{x}" for x in part]) for part in (self.order, self.devices, self.own)]
+        return f"[[{self.batch}, {self.heads}, {self.sequence}, {self.copies}, [{order}]], [{devices}], [{own}]]"
+
+
+@functools.lru_cache(64)
+def read_shards(text: str) -> Shards | None:
+    """None for a call on one device, whose text is empty."""
+    if not text:
+        return None
+    (batch, heads, sequence, copies, *order), devices, *own = json.loads(text)  # the last of each may be left out
+    return Shards(batch, heads, sequence, copies, tuple(*order or [range(4)]), tuple(devices or ()), tuple(*own))

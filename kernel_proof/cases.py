@@ -19,7 +19,7 @@ from jax_kernels.target import CHIPS, Chip, Target
 from kernel_proof import functions
 from kernel_proof.lowering import Kernel, lower
 from torch_bsattn import _transports, masks
-from torch_bsattn._attention import buckets
+from torch_bsattn._geometry import buckets
 
 EVERY_CHIP = tuple(name for name in CHIPS if name != "tpu7x" or jax.__version__ != "0.7.1")  # which predates it
 _TUNED = ("v5e", "v6e")

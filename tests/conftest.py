@@ -138,14 +138,14 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_earlier_lengths():
     """So that no test's calls are padded because of another's."""
-    if buckets := sys.modules.get("torch_bsattn._attention.buckets"):
+    if buckets := sys.modules.get("torch_bsattn._geometry.buckets"):
         buckets.history.cache_clear()
 
 
 @pytest.fixture
 def exact_lengths(monkeypatch):
     """For a test of the kernels' own ragged edges, which a bucket would hide."""
-    monkeypatch.setattr("torch_bsattn._attention.buckets.LONGEST", 0)
+    monkeypatch.setattr("torch_bsattn._geometry.buckets.LONGEST", 0)
 
 
 @pytest.fixture(params=DEVICES)

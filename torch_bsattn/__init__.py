@@ -4,12 +4,12 @@ from torch_bsattn._transports import jax_import as _jax_import  # noqa: F401 - b
 
 # isort: split
 from torch_bsattn import _released, hf, masks  # noqa: F401 - it opens what earlier releases stored
-from torch_bsattn._attention.calls import block_sparse_attention
-from torch_bsattn._attention.flex import flex_attention
-from torch_bsattn._attention.module import BlockSparseAttention
-from torch_bsattn._attention.varlen import varlen_attn
+from torch_bsattn._calls.flex import flex_attention
+from torch_bsattn._calls.matmul import block_sparse_matmul, sampled_block_matmul
+from torch_bsattn._calls.module import BlockSparseAttention
+from torch_bsattn._calls.sdpa import block_sparse_attention
+from torch_bsattn._calls.varlen import varlen_attn
 from torch_bsattn._mask.mask import Mask
-from torch_bsattn._matmul import block_sparse_matmul, sampled_block_matmul
 from torch_bsattn._offline.check_tpu import check_tpu
 from torch_bsattn._offline.estimate import estimate
 

@@ -17,6 +17,34 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _CUMSUM_HINT = " torch_xla sums bools in 8 bits, so convert before a cumsum, as in `starts.long().cumsum(-1)`."
 
 
+def is_readable(*tensors: Tensor, may_wait: bool = False) -> bool:
+    """Whether a look at their values breaks no graph and stalls no accelerator. With `may_wait`, it may stall a GPU."""
+    kinds = ("cpu", "cuda") if may_wait else ("cpu",)
+    return all([x.device.type in kinds for x in tensors]) and not torch.compiler.is_compiling()  # noqa: C419 - dynamo
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def autocast(name: str, value: object) -> Tensor:
+    """A dense tensor, cast as `scaled_dot_product_attention` casts its own."""
+    value = dense_tensor(name, value)
+    return (
+        value.to(torch.get_autocast_dtype(value.device.type)) if value.dtype in FLOATS and is_autocast(value) else value
+    )
+
+
+def floats(name: str, value: object) -> Tensor:
+    if (value := dense_tensor(name, value)).dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {value.dtype}; convert it to float32, bfloat16 or float16.")
+    return value
+
+
 def is_integer(value: object) -> bool:
     return not isinstance(value, bool) and isinstance(value, (int, numbers.Integral, torch.SymInt))
 

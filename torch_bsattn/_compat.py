@@ -130,8 +130,6 @@ def teach_dynamo(kind: type, methods: Mapping[Any, tuple[str, str]], on_function
     `methods` has, for each operator, the method of an object on its left and of one on its right. `on_function` names
     the method to call when a Function is applied.
     """
-    if not DYNAMO_IS_KNOWN:
-        return
     methods = {**methods, **({operator.invert: ("__invert__", "")} if _TORCH < (2, 15) else {})}
     builtin: Any = variables.BuiltinVariable
     function: Any = variables.AutogradFunctionVariable

@@ -18,12 +18,13 @@ from torch import Tensor
 from jax_kernels import records
 from jax_kernels.records import Inputs, Results
 from torch_bsattn import _mask
-from torch_bsattn._attention import operators
-from torch_bsattn._attention.module import BlockSparseAttention
+from torch_bsattn._calls.module import BlockSparseAttention
 from torch_bsattn._mask import syntax, topk
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._mask.operands import Operand
 from torch_bsattn._offline.check_tpu import Report
+from torch_bsattn._operator import operators
+from torch_bsattn._transports import custom_ops
 
 
 @functools.lru_cache(256)
@@ -96,24 +97,13 @@ def _attention(
     return results.out, results.lse
 
 
-def _attention_by_example(info: Any, in_dims: Any, *args: Any) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
-    def example(number: int, given: Any, dim: Any) -> Any:
-        if isinstance(given, list):
-            return [example(number, *pair) for pair in zip(given, dim, strict=True)]
-        return given if dim is None else given.select(dim, number)
-
-    calls = [_attention(*example(number, list(args), in_dims)) for number in range(info.batch_size)]
-    out, lse = map(torch.stack, zip(*calls, strict=True))
-    return (out, lse), (0, 0)
-
-
 torch.library.define(
     "torch_bsattn::attention",
     "(Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor[] operands, str mask, str score_mod, float? scale, "
     "float? softcap, float dropout_p, str backend, str placement, str bools) -> (Tensor, Tensor)",
 )
 torch.library.impl("torch_bsattn::attention", "CompositeImplicitAutograd", _attention)
-torch.library.register_vmap("torch_bsattn::attention", _attention_by_example)
+torch.library.register_vmap("torch_bsattn::attention", custom_ops.one_by_one(_attention))
 
 
 def _best_blocks(

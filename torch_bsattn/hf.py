@@ -5,7 +5,7 @@ from collections.abc import Mapping as _Mapping
 from typing import Any as _Any
 
 from torch_bsattn import _checks
-from torch_bsattn._attention import placements as _placements
+from torch_bsattn._geometry import meshes as _meshes
 from torch_bsattn._hf import on_import as _on_import
 from torch_bsattn._hf import saving as _saving
 from torch_bsattn._hf.pattern import Patterns as _Patterns
@@ -25,7 +25,7 @@ def register(
     name: str = "bsattn",
     backend: str = "auto",
     mesh: _Any = None,
-    partition_spec: _placements.PartitionSpec | None = None,
+    partition_spec: _meshes.PartitionSpec | None = None,
 ) -> None:
     """Lets models be loaded with `attn_implementation=name`. Registering a name again replaces it.
 
@@ -53,7 +53,7 @@ def register(
             'digits, "_" and "-", such as "bsattn_window".'
         )
     _checks.backend(backend)
-    _placements.check_arguments(mesh, partition_spec)
+    _meshes.check_arguments(mesh, partition_spec)
     given: dict[_Any, _Any] = {None: mask}
     if isinstance(mask, _Mapping):
         given = {_checks.integer("a layer's number", layer): of_layer for layer, of_layer in mask.items()}

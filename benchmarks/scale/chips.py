@@ -23,8 +23,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_bsattn as bsa
-from jax_kernels.distributed import reach
-from jax_kernels.distributed.exchanges import Own
+from jax_kernels.compose import reach
+from jax_kernels.compose.exchanges import Own
 from jax_kernels.expr.nodes import KV, Q, apply, constant
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier

@@ -21,9 +21,9 @@ from jax import lax
 
 from jax_kernels.arrays import Array
 from jax_kernels.backends import refined
+from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr, dependents, evaluate
-from jax_kernels.problem import Bias, Terms
-from jax_kernels.records import Saved
+from jax_kernels.problem import Terms
 
 _LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
 _WIDEST_SCALE = 2.0**32  # that a sink is divided by, with no risk of overflow
@@ -59,8 +59,8 @@ def _times(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
 
 
-def _exp(terms: Terms, difference: Array) -> Array:
-    """The ratio of two weights, from the difference of their logits."""
+def ratio(terms: Terms, difference: Array) -> Array:
+    """Of two weights, from the difference of their logits."""
     exponent = _times(difference, _unit(terms) / _log_of_base(terms))
     if terms.in_base_2:
         return jnp.exp2(exponent)
@@ -86,8 +86,8 @@ def advance(
 ) -> tuple[Running, Array, Array]:
     """Takes in a tile: (the new state, the tile's weights, the factor for what was accumulated before)."""
     row_max = jnp.maximum(state.row_max, maximum(logits, axis, keepdims=True))
-    decay = _exp(terms, state.row_max - row_max)
-    weights = _exp(terms, logits - row_max)
+    decay = ratio(terms, state.row_max - row_max)
+    weights = ratio(terms, logits - row_max)
     return Running(row_max, decay * state.row_sum + weights.sum(axis, keepdims=True)), weights, decay
 
 
@@ -95,14 +95,6 @@ def normaliser(row_sum: Array) -> Array:
     """The factor that makes a row's weights add up to 1; 0 for a row with no key."""
     empty = row_sum == 0
     return jnp.where(empty, 0.0, 1 / jnp.where(empty, 1.0, row_sum))
-
-
-def merged(terms: Terms, first: Saved, second: Saved) -> Saved:
-    """The result for the pairs of both, which share none. At most one of them has the sink."""
-    row_max = jnp.maximum(first.row_max, second.row_max)
-    sums = [part.row_sum * _exp(terms, part.row_max - row_max) for part in (first, second)]
-    shares = [(row_sum * normaliser(sums[0] + sums[1]))[..., None] for row_sum in sums]
-    return Saved((first.out * shares[0] + second.out * shares[1]).astype(first.out.dtype), row_max, sums[0] + sums[1])
 
 
 def log_sum_exp(terms: Terms, state: Running) -> Array:
@@ -113,7 +105,7 @@ def log_sum_exp(terms: Terms, state: Running) -> Array:
 
 def sink_weight(terms: Terms, state: Running, sink: Array) -> Array:
     first = begin(terms, sink)
-    return first.row_sum * _exp(terms, first.row_max - state.row_max) * normaliser(state.row_sum)
+    return first.row_sum * ratio(terms, first.row_max - state.row_max) * normaliser(state.row_sum)
 
 
 def diagonal(square: Array, axis: int) -> Array:
@@ -130,7 +122,7 @@ def _with_biases(leaf: Leaf, node: Expr, *args: Array) -> Array:
     """A backend reads no bias of a token, which is a feature, and reads the others in their tables' dtype."""
     if not isinstance(node.value, Bias):
         return leaf(node, *args)
-    values = args[0] if node.value.kind in ("q", "kv") else leaf(node, *args)
+    values = args[0] if node.value.kind.side else leaf(node, *args)
     return values.astype(jnp.float32) if jnp.issubdtype(values.dtype, jnp.floating) else values
 
 
@@ -192,7 +184,7 @@ def gradients(
             path = dependents(terms.modify, node) - {node}
             slopes[node] = _with_slope(terms, leaf, {x: known[x] for x in known if x not in path}, node)[1]
         tile = _where(allowed, tile, -jnp.inf)
-    weights = _exp(terms, tile - row_max) * factor
+    weights = ratio(terms, tile - row_max) * factor
     used, d_weights = dropped(terms, leaf, weights, d_weights)
     d_scores = weights * (d_weights - delta)
     if slopes:  # one may be NaN where the mask keeps score_mod from mattering

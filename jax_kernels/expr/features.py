@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,8 +34,8 @@ class Cut:
     """Expressions over "q", "kv", "score", "feature" and pairwise takes, and the features that they read."""
 
     exprs: tuple[Expr, ...]
-    q: Array | None  # int32 [B or 1, H or 1, features, padded q_len]; floats keep their bits
-    kv: Array | None  # int32 [B or 1, H or 1, features, padded kv_len]
+    q: Annotated[Array | None, "B|1 H|1 features Lq"]  # int32, padded; floats keep their bits
+    kv: Annotated[Array | None, "B|1 H|1 features Lkv"]
 
 
 def is_hoisted(node: Expr) -> bool:

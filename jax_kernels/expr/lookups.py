@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,7 @@ from jax_kernels.expr.scope import Scope
 class Lookup:
     """`table[b, h, row(q), column(kv)]`: a take with one axis for each side."""
 
-    table: Array  # [B or 1, H or 1, rows, columns]
+    table: Annotated[Array, "B|1 H|1 rows columns"]
     row: Expr  # in range
     column: Expr
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps
 from jax_kernels.expr.nodes import KV, SCORE, TRUE, B, Expr, H, Q, apply, constant, rewrite
-from jax_kernels.expr.scope import Listed, Scope
+from jax_kernels.expr.scope import BlockLists, Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 
 ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_b": B, "own_q": Q, "own_kv": KV}
@@ -24,7 +24,7 @@ ARGUMENTS["surplus"] = constant(0)
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Context:
     """What the enclosing nodes have said."""
 
     arguments: Mapping[str, Expr]
@@ -34,8 +34,8 @@ class _Place:
     is_placed: bool = False  # its queries' positions are read from a table, and not only shifted
 
 
-def _row(place: _Place) -> Expr:
-    q, surplus = place.arguments["q"], place.arguments["surplus"]
+def _row(context: _Context) -> Expr:
+    q, surplus = context.arguments["q"], context.arguments["surplus"]
     return q if surplus == ARGUMENTS["surplus"] else apply("add", q, surplus)
 
 
@@ -70,97 +70,97 @@ class Reader:
 
     def read(self, source: str, arguments: Mapping[str, Expr] = ARGUMENTS) -> Expr:
         """It may hold "checked" nodes, which are for `faults`."""
-        return self._read(json.loads(source), _Place(arguments, 0, []))
+        return self._read(json.loads(source), _Context(arguments, 0, []))
 
-    def _read(self, node: Any, place: _Place, negated: bool = False) -> Expr:
+    def _read(self, node: Any, context: _Context, negated: bool = False) -> Expr:
         """Negations sink to the leaves, so that a query outside a bounded mask stays empty under `~`."""
         match node:
             case ["not", inner]:
-                return self._read(inner, place, not negated)
+                return self._read(inner, context, not negated)
             case ["and" | "or" as op, left, right]:
                 op = {"and": "or", "or": "and"}[op] if negated else op
-                return apply(op, self._read(left, place, negated), self._read(right, place, negated))
+                return apply(op, self._read(left, context, negated), self._read(right, context, negated))
             case ["from", first, inner]:
-                return self._read(inner, replace(place, first_operand=place.first_operand + first), negated)
+                return self._read(inner, replace(context, first_operand=context.first_operand + first), negated)
             case ["let", definitions, inner]:
-                names = dict(place.arguments)
+                names = dict(context.arguments)
                 for name, definition in definitions.items():
-                    names[name] = self._read(definition, replace(place, arguments=names))
-                return self._read(inner, replace(place, arguments=names), negated)
+                    names[name] = self._read(definition, replace(context, arguments=names))
+                return self._read(inner, replace(context, arguments=names), negated)
             case ["at", "b", operand, _, inner]:
-                of_queries = self._value(["take", operand, "own_b", "own_q"], place)
-                of_keys = self._value(["take", operand + 1, "own_b", "own_kv"], place)
-                moved = self._read(inner, replace(place, arguments={**place.arguments, "b": of_queries}), negated)
+                of_queries = self._value(["take", operand, "own_b", "own_q"], context)
+                of_keys = self._value(["take", operand + 1, "own_b", "own_kv"], context)
+                moved = self._read(inner, replace(context, arguments={**context.arguments, "b": of_queries}), negated)
                 return _on_the_keys_side(moved, of_queries, of_keys)
             case ["at", side, operand, is_relative, inner]:
-                return self._read(inner, self._moved(place, side, operand, is_relative), negated)
+                return self._read(inner, self._moved(context, side, operand, is_relative), negated)
             case ["bounded", inner]:
                 spans: list[Expr] = []
-                count, body = len(self.queries), self._read(inner, replace(place, spans=spans), negated)
+                count, body = len(self.queries), self._read(inner, replace(context, spans=spans), negated)
                 if len(self.queries) == count:  # a function may read its queries through a table of tokens alone
-                    self._value("q", place)
+                    self._value("q", context)
                 if not spans:
                     return body
-                length, q = reduce(lambda a, b: apply("min", a, b), spans), _row(place)
+                length, q = reduce(lambda a, b: apply("min", a, b), spans), _row(context)
                 return apply("and", apply("and", apply("ge", q, 0), apply("lt", q, length)), body)
             case ["spans", length, inner]:
-                place.spans.append(self._read(length, place))
-                return self._read(inner, place, negated)
+                context.spans.append(self._read(length, context))
+                return self._read(inner, context, negated)
             case ["checked", inner, undefined, cause, message]:
-                conditions = self._read(undefined, place), self._read(cause, place)
-                return Expr("checked", (self._read(inner, place, negated), *conditions), message)
+                conditions = self._read(undefined, context), self._read(cause, context)
+                return Expr("checked", (self._read(inner, context, negated), *conditions), message)
             case ["here"]:
-                self.routed_query = place.arguments["q"]
+                self.routed_query = context.arguments["q"]
                 return TRUE
-        value = self._value(node, place)
+        value = self._value(node, context)
         return apply("not", value) if negated else value
 
-    def _moved(self, place: _Place, side: str, operand: int, is_relative: bool) -> _Place:
-        rank = self._operands[place.first_operand + operand].ndim
+    def _moved(self, context: _Context, side: str, operand: int, is_relative: bool) -> _Context:
+        rank = self._operands[context.first_operand + operand].ndim
         token = {"q": "row", "kv": "kv", "surplus": "own_q"}[side]
-        position = self._value(["take", operand, *("b", token)[:rank]], place)
+        position = self._value(["take", operand, *("b", token)[:rank]], context)
         if is_relative:
-            position = apply("add", place.arguments[side], position)
-            if (place.shifts + 1) * MAX_SHIFT + MAX_LENGTH > MAX_POSITION:
+            position = apply("add", context.arguments[side], position)
+            if (context.shifts + 1) * MAX_SHIFT + MAX_LENGTH > MAX_POSITION:
                 position = apply("min", apply("max", position, -MAX_POSITION), MAX_POSITION)
         elif side == "q":
-            arguments = {**place.arguments, "surplus": ARGUMENTS["surplus"]}
-            place = replace(place, arguments=arguments, spans=[], is_placed=True)
-        return replace(place, arguments={**place.arguments, side: position}, shifts=place.shifts + is_relative)
+            arguments = {**context.arguments, "surplus": ARGUMENTS["surplus"]}
+            context = replace(context, arguments=arguments, spans=[], is_placed=True)
+        return replace(context, arguments={**context.arguments, side: position}, shifts=context.shifts + is_relative)
 
-    def _value(self, node: Any, place: _Place) -> Expr:
+    def _value(self, node: Any, context: _Context) -> Expr:
         match node:
             case "q" | "row":
-                self.queries += [] if place.is_placed else [place.arguments["q"]]
-                return _row(place) if node == "row" else place.arguments["q"]
+                self.queries += [] if context.is_placed else [context.arguments["q"]]
+                return _row(context) if node == "row" else context.arguments["q"]
             case str():
-                return place.arguments[node]
+                return context.arguments[node]
             case bool() | int() | float():
                 return constant(node)
             case ["group", count]:
                 size = max(self._scope.heads // max(count, 1), 1)
-                return place.arguments["h"] if size == 1 else apply("floordiv", place.arguments["h"], size)
+                return context.arguments["h"] if size == 1 else apply("floordiv", context.arguments["h"], size)
             case ["size", int(operand) | ["listed", operand, _], axis] if self._extents:
-                ranks = [array.ndim for array in self._operands[: place.first_operand + operand + 1]]
+                ranks = [array.ndim for array in self._operands[: context.first_operand + operand + 1]]
                 return self._extents[2 + sum(ranks[:-1]) + axis % ranks[-1]]
             case ["size", table, axis]:
-                return constant(self._scope.tables[self._table(table, place)].shape[axis])
+                return constant(self._scope.tables[self._table(table, context)].shape[axis])
             case ["take", table, *indices]:
-                number = self._table(table, place)
+                number = self._table(table, context)
                 array = self._scope.tables[number]
                 if array.size == 0:
                     return constant(np.zeros((), array.dtype).item())
                 axes = zip(indices, array.shape, strict=True)
-                args = tuple(constant(0) if size == 1 else self._read(index, place) for index, size in axes)
+                args = tuple(constant(0) if size == 1 else self._read(index, context) for index, size in axes)
                 return Expr("take_constant" if isinstance(array, np.ndarray) else "take", args, number)
-        return apply(node[0], *(self._read(arg, place) for arg in node[1:]))
+        return apply(node[0], *(self._read(arg, context) for arg in node[1:]))
 
-    def _table(self, table: Any, place: _Place) -> int:
+    def _table(self, table: Any, context: _Context) -> int:
         match table:
             case int():
-                table += place.first_operand
+                table += context.first_operand
             case ["listed", operand, block_size]:
-                table = ["listed", operand + place.first_operand, block_size]
+                table = ["listed", operand + context.first_operand, block_size]
         key = json.dumps(table)
         if key not in self._tables:
             self._tables[key] = len(self._scope.tables)
@@ -171,7 +171,7 @@ class Reader:
         q_len, kv_len = self._scope.q_len, self._scope.kv_len
         match table:
             case ["listed", operand, block_size]:
-                self._scope.listed[len(self._scope.tables)] = Listed(self._operands[operand], block_size)
+                self._scope.listed[len(self._scope.tables)] = BlockLists(self._operands[operand], block_size)
                 return block_maps.listed(self._operands[operand], ceil_div(kv_len, block_size))
             case ["bigbird", block_size, *pattern]:
                 # At least square, so that a shifted query finds the row that it had in training.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,10 +19,10 @@ def _widened(elements: Array) -> Array:
     return elements.astype(np.float32) if elements.dtype in HALVES else elements
 
 
-class Listed(NamedTuple):
+class BlockLists(NamedTuple):
     """What a map of blocks is made from."""
 
-    indices: Array  # int32 [..., q_blocks, k]
+    indices: Annotated[Array, "... q_blocks k"]  # int32
     block_size: int  # in keys
 
 
@@ -35,7 +35,11 @@ class Scope:
     tables: list[Array] = field(default_factory=list)
     likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
     extents: dict[str, Expr] = field(default_factory=dict)  # how many of "q" and "kv" are real, if some are padding
-    listed: dict[int, Listed] = field(default_factory=dict)  # by the number of the table
+    listed: dict[int, BlockLists] = field(default_factory=dict)  # by the number of the table
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"b": self.batch, "h": self.heads, "q": self.q_len, "kv": self.kv_len}
 
     def length(self, side: str) -> int:
         return self.q_len if side == "q" else self.kv_len

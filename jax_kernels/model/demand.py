@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kernels import attention, compat, matmul, records
+from jax_kernels import addressing, attention, compat, matmul, records
 from jax_kernels.arrays import Array, bytes_of
 from jax_kernels.expr import block_maps
 from jax_kernels.expr.nodes import Expr
@@ -86,7 +86,7 @@ def attended(
     """`arrays` are shapes, and `argument(n)` gives the values of one that the mask reads."""
     shapes = records.unflatten(Inputs, options.slots, arrays)
     batch, heads, q_len, kv_len = options.sizes(shapes)
-    key_heads = shapes.key.shape[1 if shapes.pages is None else 2]
+    key_heads = addressing.load(options.address)(shapes.key, shapes.pages).shape[1]
 
     def count(*arrays: Array) -> tuple[Array, Array]:
         problem = attention.pose(options, target, records.unflatten(Inputs, options.slots, arrays))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jax_kernels.arrays import Array, changed_if
+from jax_kernels.backends import Backend
 from jax_kernels.expr import block_maps, distances, ranges
 from jax_kernels.expr.faults import Fault
 from jax_kernels.expr.nodes import Expr
@@ -75,20 +75,20 @@ def _may_hold(condition: Expr, scope: Scope) -> Array:
 
 
 @dataclass(frozen=True)
-class WithFaults:
-    """It has a backend's two functions. A NaN in the output reaches the gradients by itself."""
+class WithFaults(Backend):
+    """A NaN in the output reaches the gradients by itself."""
 
-    backend: Any
+    backend: Backend
 
     def forward(self, problem: Problem, inputs: Inputs) -> Saved:
-        saved: Saved = self.backend.forward(replace(problem, faults=()), inputs)
+        saved = self.backend.forward(replace(problem, faults=()), inputs)
         for fault in problem.faults:
             rows = queries(fault, problem.scope, problem.target)
             saved = changed_if(rows.any(), functools.partial(_marked, RAISED if fault.messages else QUIET), saved, rows)
         return saved
 
     def backward(self, problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
-        return self.backend.backward(problem, inputs, saved, cotangents)  # type: ignore[no-any-return]
+        return self.backend.backward(problem, inputs, saved, cotangents)
 
 
 def _marked(mark: float, saved: Saved, rows: Array) -> Saved:

@@ -1,4 +1,4 @@
-"""A mask by itself, as the transports call it: `fn(view, target, *operands) -> arrays`."""
+"""A mask by itself, as the transports call it: `fn(question, target, *operands) -> arrays`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from jax_kernels.target import Target
 _TILES_AT_ONCE = 1 << 20  # bounds the host's memory
 
 
-class View(NamedTuple):
+class Question(NamedTuple):
     mask: str
     batch: int
     heads: int
@@ -35,46 +35,48 @@ class View(NamedTuple):
         return mask, scope
 
 
-def dense(view: View, target: Target, *operands: Array) -> tuple[Array]:
+def dense(question: Question, target: Target, *operands: Array) -> tuple[Array]:
     """bool [B or 1, H or 1, q_len, kv_len]."""
-    mask, scope = view.read(operands)
-    return (scope.pairs(mask, jnp.arange(view.q_len, dtype=jnp.int32)),)
+    mask, scope = question.read(operands)
+    return (scope.pairs(mask, jnp.arange(question.q_len, dtype=jnp.int32)),)
 
 
-def dense_on_host(view: View, operands: Sequence[np.ndarray]) -> np.ndarray:
+def dense_on_host(question: Question, operands: Sequence[np.ndarray]) -> np.ndarray:
     """The same for a tiny mask, in NumPy, with no compile. Its axes broadcast to [B, H, q_len, kv_len]."""
-    mask, scope = view.read(operands)
-    grid = np.indices((view.batch, view.heads, view.q_len, view.kv_len), np.int32, sparse=True)
+    mask, scope = question.read(operands)
+    grid = np.indices((question.batch, question.heads, question.q_len, question.kv_len), np.int32, sparse=True)
     return scope.at(mask, dict(zip(("b", "h", "q", "kv"), grid, strict=True)), xp=np)
 
 
-def pair_counts(view: View, target: Target, *operands: Array) -> tuple[Array]:
+def pair_counts(question: Question, target: Target, *operands: Array) -> tuple[Array]:
     """How many keys each query attends to, int32 [B or 1, H or 1, q_len]."""
-    return (pairs.counts(*view.read(operands), target),)
+    return (pairs.counts(*question.read(operands), target),)
 
 
-def faulty_queries(view: View, target: Target, *operands: Array) -> tuple[Array]:
+def faulty_queries(question: Question, target: Target, *operands: Array) -> tuple[Array]:
     """bool [q_len]."""
-    scope = Scope(view.batch, view.heads, view.q_len, view.kv_len)
-    found = faulty.undecided(faults.found_in(Reader(scope, operands).read(view.mask), SCORE), scope)
-    return (sum((faulty.queries(fault, scope, target).any((0, 1)) for fault in found), jnp.zeros(view.q_len, bool)),)
+    scope = Scope(question.batch, question.heads, question.q_len, question.kv_len)
+    found = faulty.undecided(faults.found_in(Reader(scope, operands).read(question.mask), SCORE), scope)
+    return (
+        sum((faulty.queries(fault, scope, target).any((0, 1)) for fault in found), jnp.zeros(question.q_len, bool)),
+    )
 
 
-def picture(view: View, target: Target, *operands: Array) -> tuple[Array, Array, Array]:
+def picture(question: Question, target: Target, *operands: Array) -> tuple[Array, Array, Array]:
     """One head, in pixels that each cover `stride` tokens or `span` tiles a side.
 
     Gives whether one pair in each pixel of tokens attends, whether any tile in each pixel of tiles is not
     empty, and whether all are full. The details are (example, head, tile, span, stride).
     """
-    example, head, tile, span, stride = view.details
-    mask, scope = view.read(operands, {**ARGUMENTS, "b": constant(example), "h": constant(head)})
+    example, head, tile, span, stride = question.details
+    mask, scope = question.read(operands, {**ARGUMENTS, "b": constant(example), "h": constant(head)})
 
-    q, kv = np.ogrid[0 : view.q_len : stride, 0 : view.kv_len : stride]
+    q, kv = np.ogrid[0 : question.q_len : stride, 0 : question.kv_len : stride]
     # Scattered within the pixel: at its corner, a mask with a period that divides the stride would be solid.
     within = np.random.default_rng(0).integers(stride, size=(2, q.size, kv.size))
     places = {
-        "q": np.minimum(q + within[0], view.q_len - 1),
-        "kv": np.minimum(kv + within[1], view.kv_len - 1),
+        "q": np.minimum(q + within[0], question.q_len - 1),
+        "kv": np.minimum(kv + within[1], question.kv_len - 1),
     }
     attends = scope.at(mask, {side: jnp.asarray(place, jnp.int32) for side, place in places.items()})
 

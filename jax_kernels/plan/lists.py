@@ -6,12 +6,13 @@ example, that share both a list and a key head. No query is in a step twice.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
+from jax_kernels.problem import Lists
 
 _STEP_ELEMENTS = 1 << 17  # of the largest array that a step makes; a few of them fit a core's cache
 _LEAST_KEYS = 256  # in a step, however wide they are
@@ -20,11 +21,10 @@ _LEAST_KEYS = 256  # in a step, however wide they are
 class Cells(NamedTuple):
     """Padding repeats a real position."""
 
-    owner: Array  # [cells]
-    q: Array  # [cells, queries]
-    kv: Array  # [cells, keys]
-    has_query: Array  # bool, as `q`
-    has_key: Array  # bool, as `kv`
+    owner: Annotated[Array, "cells"]
+    q: Annotated[Array, "cells queries"]
+    has_query: Annotated[Array, "cells queries"]  # bool
+    blocks: Annotated[Array, "cells k"]  # of keys; one that lies past the last has none
 
 
 def _distinct(lists: Array, blocks: int) -> Array:
@@ -34,17 +34,12 @@ def _distinct(lists: Array, blocks: int) -> Array:
     return jnp.where(lists == before, blocks, lists)
 
 
-def _keys_of(blocks: Array, block_size: int, kv_len: int) -> tuple[Array, Array]:
-    kv = (blocks[..., None] * block_size + np.arange(block_size, dtype=np.int32)).reshape(len(blocks), -1)
-    return jnp.minimum(kv, kv_len - 1), kv < kv_len
-
-
 class ByQuery:
     """A cell is one query and the keys that it chose. That pays where many heads share few keys."""
 
-    def __init__(self, lists: Array, block_size: int, kv_len: int, group: int, width: int) -> None:
-        """`lists` is int32 [owners, q_len, k], and `group` the heads of an owner."""
-        self._block_size, self._kv_len, self._q_len = block_size, kv_len, lists.shape[1]
+    def __init__(self, given: Lists, kv_len: int, width: int) -> None:
+        lists, block_size, group, _ = given
+        self._q_len = lists.shape[1]
         blocks, keys = ceil_div(kv_len, block_size), max(_STEP_ELEMENTS // max(width, group), _LEAST_KEYS)
         self._parts = ceil_div(lists.shape[2], max(keys // block_size, 1))
         lists = pad_to_multiple(_distinct(lists, blocks), self._parts, constant_values=blocks)
@@ -56,16 +51,16 @@ class ByQuery:
     def at(self, step: Array) -> Cells:
         rows = step // self._parts * self._cells + np.arange(self._cells, dtype=np.int32)
         real = jnp.minimum(rows, len(self._lists) - 1)
-        kv, has_key = _keys_of(self._lists[real, step % self._parts], self._block_size, self._kv_len)
-        return Cells(real // self._q_len, (real % self._q_len)[:, None], kv, (rows == real)[:, None], has_key)
+        blocks = self._lists[real, step % self._parts]
+        return Cells(real // self._q_len, (real % self._q_len)[:, None], (rows == real)[:, None], blocks)
 
 
 class ByBlock:
     """A cell is one block and some of the queries that chose it. A block takes as many steps as those need."""
 
-    def __init__(self, lists: Array, block_size: int, kv_len: int, group: int, width: int) -> None:
-        owners, q_len, k = lists.shape
-        self._block_size, self._kv_len, self._blocks = block_size, kv_len, ceil_div(kv_len, block_size)
+    def __init__(self, given: Lists, kv_len: int, width: int) -> None:
+        lists, block_size, group, _ = given
+        (owners, q_len, k), self._blocks = lists.shape, ceil_div(kv_len, block_size)
         # A block's last step is half padding, so a step takes at most half of a block's mean share of the queries.
         self._queries = max(min(_STEP_ELEMENTS // (group * max(width, block_size)), q_len * k // self._blocks // 2), 1)
 
@@ -86,5 +81,5 @@ class ByBlock:
         owner, end = block // self._blocks, self._ends[block]
         first = self._starts[block] + (step - self._first_step[block]) * self._queries
         places = first + np.arange(self._queries, dtype=np.int32)[None]
-        kv, has_key = _keys_of((block % self._blocks).reshape(1, 1), self._block_size, self._kv_len)
-        return Cells(owner[None], self._q[owner, jnp.minimum(places, end - 1)], kv, places < end, has_key)
+        q = self._q[owner, jnp.minimum(places, end - 1)]
+        return Cells(owner[None], q, places < end, (block % self._blocks).reshape(1, 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +14,26 @@ from jax_kernels.arrays import Array, namespace, pad_to_multiple
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier
-from jax_kernels.plan.schedule import Schedule
 from jax_kernels.target import Target
 
 _TILES_AT_ONCE = 1 << 20  # bounds the host's memory
 _WORD = 32
 TILE, _FINE_TILE = 128, 64
 _FINE_LENGTH = 1 << 16  # past it, tables of fine tiles grow too large
+
+
+class Schedule(NamedTuple):
+    """For each row of tiles, the list of its non-empty key tiles, with the full ones first. The arrays are int32.
+
+    The keys may be cut into chunks of equally many tiles. There is then a list for each chunk of each row,
+    and it numbers tiles from the start of its chunk. The arrays are numpy's if the host made the plan.
+    """
+
+    tiles: Annotated[Array, "slots"]  # whatever lies between or after the lists is a valid tile number too
+    start: Annotated[Array, "B|1 H|1 chunks rows"]  # where a list begins in `tiles`
+    full: Annotated[Array, "B|1 H|1 chunks rows"]  # how many of its tiles need no mask
+    count: Annotated[Array, "B|1 H|1 chunks rows"]
+    width: int  # no list is longer
 
 
 def tile_side(mask: Expr, scope: Scope) -> int:

@@ -145,6 +145,9 @@ def test_large_logits(backend, device):
 @pytest.mark.release_on_xla
 def test_large_logits_in_float32(backend, device):
     query, key, value = inputs(1, 1, 128, 600)
+    if backend == "pallas_gpu" and device.type == "cpu":
+        # Its kernels differ in their tiles, and some CPUs round a product by its shape. These products are exact.
+        query, key = ((x * 16).round() / 16 for x in (query, key))
     check([query * 40, key, value], None, None, backend=backend, device=device)
 
 

@@ -15,7 +15,7 @@ from tests.support.inside import jax_compiles
 from tests.support.mask_strategies import examples, seeded
 from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import _transports, masks
-from torch_bsattn._attention import buckets
+from torch_bsattn._geometry import buckets
 
 pytestmark = pytest.mark.default_stack
 

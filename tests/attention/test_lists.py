@@ -8,7 +8,7 @@ import torch
 
 import torch_bsattn as bsa
 from jax_kernels import attention, limits
-from jax_kernels.backends import listed
+from jax_kernels.compose import lists as listed
 from jax_kernels.plan import lists
 from jax_kernels.target import Target
 from tests.support.biases import score_mod_of, tables_of

@@ -36,7 +36,7 @@ def training_step(
     """The kernels that the backend "auto" gives a CUDA tensor."""
     named = ["sinks"] * options.pop("has_sinks", False), ["seed"] * ("dropout_p" in options)
     slots = " ".join(["query key value", *named[0], *["operands"] * (len(extras) - sum(map(len, named))), *named[1]])
-    options = attention.Options(slots, json.dumps(mask), json.dumps(score_mod), **options)
+    options = attention.Options(slots, json.dumps(mask), json.dumps(score_mod), **options, retries=False)
 
     def step(*arrays):
         out, lse, *state = attention.forward(options, CUDA, *arrays)

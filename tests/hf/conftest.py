@@ -14,15 +14,18 @@ from tests.support.reference import dense_attention
 from torch_bsattn._mask.operands import Sizes
 
 
-def _reference(query, key, value, *, mask, bias, scale, softcap, sinks, **_):
+def _reference(call, settings):
+    (query, key, value, mask), scale, softcap, sinks = call[:4], settings.scale, settings.softcap, settings.sinks
     sizes, allowed = Sizes(*query.shape[:3], key.shape[2]), None
     if mask is not None:
         source, operands = mask._lowered(sizes, query.device)
-        allowed = torch.tensor(inspection.dense_on_host(inspection.View(source, *sizes), [x.numpy() for x in operands]))
+        allowed = torch.tensor(
+            inspection.dense_on_host(inspection.Question(source, *sizes), [x.numpy() for x in operands])
+        )
 
     def modify(scores):
         capped = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-        return capped if bias is None else capped + bias
+        return sum((bias for _, bias in call.biases), capped)
 
     out, lse = dense_attention(query, key, value, sinks, allowed=allowed, scale=scale, modify=modify)
     return SimpleNamespace(out=out, lse=lse)
@@ -36,4 +39,4 @@ def kernels():
 @pytest.fixture(autouse=True)
 def _dense_unless_asked(request, monkeypatch):
     if not ("kernels" in request.fixturenames or request.config.getoption("--release")):
-        monkeypatch.setattr("torch_bsattn._hf.attention.dispatch", SimpleNamespace(attend=_reference))
+        monkeypatch.setattr("torch_bsattn._hf.attention.entry", SimpleNamespace(attend=_reference))

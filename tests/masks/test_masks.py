@@ -14,7 +14,7 @@ import torch_bsattn as bsa
 from jax_kernels import attention
 from jax_kernels.backends.tpu import cost
 from jax_kernels.plan import planner
-from jax_kernels.plan.inspection import View
+from jax_kernels.plan.inspection import Question
 from jax_kernels.records import Inputs, flatten
 from jax_kernels.target import CHIPS, Target
 from tests.support.inside import expression, lowered
@@ -34,7 +34,7 @@ def planned(mask, sizes, platform):
     """(scheduled, full): bool [B, H, rows, tiles] at tiles of 128."""
 
     def schedule(*operands):
-        expr, scope = View(lowered(mask, sizes)[0], *sizes).read(operands)
+        expr, scope = Question(lowered(mask, sizes)[0], *sizes).read(operands)
         return planner.plan(expr, scope, Target(platform), 128, 128)[:4]
 
     tiles, *lists = map(np.asarray, jax.jit(schedule)(*operands_of(mask, sizes)))

@@ -21,7 +21,7 @@ from tests.support.isolated import ROOT
 from tests.support.reference import check, inputs, positions, with_gradients
 from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import masks
-from torch_bsattn._attention import seeds
+from torch_bsattn._operator import seeds
 
 pytestmark = pytest.mark.xla
 

@@ -11,7 +11,7 @@ from benchmarks.model.tpu_compile import compile_for
 from jax_kernels.target import CHIPS, Target
 from tests.support.isolated import reported_one_by_one, run_python
 from torch_bsattn import _transports, masks
-from torch_bsattn._attention import operators
+from torch_bsattn._operator import operators
 
 test_torchax = pytest.mark.torchax(
     reported_one_by_one("tests/runtimes/torchax_cases.py", arguments=["--noconftest"], JAX_NUM_CPU_DEVICES="4")

@@ -3,7 +3,7 @@
 import jax
 import torch
 
-from jax_kernels.plan.inspection import View
+from jax_kernels.plan.inspection import Question
 from torch_bsattn._mask.operands import Sizes
 
 _compiles = []
@@ -28,4 +28,4 @@ def moved(mask, move):
 def expression(mask, sizes, convert=lambda table: table):
     """(its expression, its scope). With NumPy's tables the host does all the planning, with no compile."""
     source, tables = lowered(mask, sizes)
-    return View(source, *sizes).read([convert(table.numpy()) for table in tables])
+    return Question(source, *sizes).read([convert(table.numpy()) for table in tables])

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_bsattn import masks
-from torch_bsattn._attention import dispatch
-from torch_bsattn._hf import biases, caller, calls, chosen, continuous, refusals, tensor_mask
+from torch_bsattn import _checks, masks
+from torch_bsattn._checks import is_readable
+from torch_bsattn._geometry.call import Call, Settings
+from torch_bsattn._hf import calls, chosen, continuous, layers, refusals, tensor_mask
 from torch_bsattn._hf.model_mask import ModelMask
 from torch_bsattn._hf.pattern import Pattern, Patterns, at_positions
 from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate, positions_among, same_document
 from torch_bsattn._mask.conversions import as_mask, intersect
 from torch_bsattn._mask.mask import Mask
+from torch_bsattn._operator import entry
 
 
 class _Account(NamedTuple):
@@ -33,7 +35,7 @@ class Implementation:
     """What one name stands for."""
 
     patterns: Patterns
-    options: dict[str, Any]  # for `dispatch.attend`
+    options: dict[str, Any]  # some of the `Settings`
 
     def attend(
         self,
@@ -58,25 +60,21 @@ class Implementation:
             mask = continuous.mask_of_step(module, self.patterns.of(module), query, key, arguments)
             added, factor = None, None
         else:
-            is_cross = caller.is_cross_attention(module)
+            is_cross = layers.is_cross_attention(module)
             pattern = None if is_cross else self.patterns.of(module)
             mask, added, factor = _mask_and_bias(module, pattern, query, key, given, is_cross, arguments)
-        bias = biases.total(arguments.get("position_bias"), added, query, key)
-        results = dispatch.attend(
-            query,
-            key,
-            value,
-            mask=intersect(choice, mask),
-            bias=bias,
-            dropout_p=dropout,
-            scale=caller.own_scale(module, query) if scaling is None else scaling,
-            enable_gqa=True,
-            softcap=softcap,
-            sinks=s_aux,
-            **self.options,
-        )
+        biases = _biases({"position_bias": arguments.get("position_bias"), "attention_mask": added}, query)
+        scale = layers.own_scale(module, query) if scaling is None else scaling
+        call = Call(query, key, value, intersect(choice, mask), True, biases)
+        results = entry.attend(call, Settings(dropout, scale, softcap, s_aux, **self.options))
         out = results.out if sinks is None else _with_sinks(results.out, results.lse, sinks)
         return refusals.applied(factor, out).transpose(1, 2).contiguous(), None
+
+
+def _biases(given: dict[str, Any], query: Tensor) -> tuple[tuple[str, Tensor], ...]:
+    """In the query's dtype or in float32."""
+    named = [(name, _checks.dense_tensor(name, bias)) for name, bias in given.items() if bias is not None]
+    return tuple([(name, x.float() if x.is_floating_point() and x.dtype != query.dtype else x) for name, x in named])
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
@@ -102,10 +100,9 @@ def _mask_and_bias(
     elif given is not None:
         plain = tensor_mask.checked(given, lengths)
         bias = plain if plain.dim() == 4 and plain.is_floating_point() else None
-        if bias is not None and caller.knows_block_masks(type(module)):
-            first = caller.layer_variable(module, "attention_mask", (ModelMask, Tensor))
-            first = getattr(first, "model_mask", first)
-            plain = first if isinstance(first, ModelMask) else plain
+        if bias is not None:  # Doge's layers pass on a bias in the place of their mask
+            own = layers.own_mask(module)
+            plain = own if isinstance(own, ModelMask) else getattr(own, "model_mask", plain)
 
     def make() -> tuple[Mask | None, Tensor | None]:
         if isinstance(plain, ModelMask):
@@ -118,7 +115,7 @@ def _mask_and_bias(
         return _whole_mask(account, pattern, query, is_cross, arguments)
 
     # In eager decoding, to work a mask out takes longer than to attend. A compiler merges the repeats itself.
-    is_shared = refusals.is_readable(query) and not torch.is_grad_enabled() and isinstance(plain, ModelMask)
+    is_shared = is_readable(query, may_wait=True) and not torch.is_grad_enabled() and isinstance(plain, ModelMask)
     if is_shared and plain.shape == (query.shape[0], 1, *lengths):
         mask, factor = plain.made_once(module, (pattern, is_cross, *map(arguments.get, calls.PACKING)), make)
     else:
@@ -152,7 +149,7 @@ def _of_4d(
     if is_cross:
         return _Account(mask, tokens, tokens, [])
     # A look at the values cuts a graph, unless `checked` has cut it already.
-    may_look = refusals.is_readable(given) or allowed.dtype != given.dtype
+    may_look = is_readable(given, may_wait=True) or allowed.dtype != given.dtype
     plain = tensor_mask.as_padding(allowed, lengths, cache_position) if may_look else None
     if plain is not None:
         tokens = _locate(query, key, plain[0], cache_position)

@@ -101,6 +101,6 @@ def _changed_blocks() -> list[str]:
         if block := getattr(masking_utils, name, None):
             function = block if arguments is None else block(*arguments)
             source, operands = translate(function, tokens, tokens.q, tokens.kv)._lowered(sizes, ids.device)
-            ours = inspection.dense_on_host(inspection.View(source, *sizes), [x.numpy() for x in operands])
+            ours = inspection.dense_on_host(inspection.Question(source, *sizes), [x.numpy() for x in operands])
             changed += [name] * bool((torch.tensor(ours) != function(at[:1], at[:1], at[:, None], at)).any())
     return changed

@@ -14,7 +14,7 @@ from torch_bsattn import _compat
 PACKING = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     config: Any
     packing: dict[str, Any]  # those of `PACKING` that were given
     has_users_mask: bool  # a 4-D one that transformers did not make
@@ -24,29 +24,29 @@ class Call(NamedTuple):
 _thread = threading.local()  # torch.compile can follow neither a subclass of it nor a ContextVar
 
 # A checkpoint runs its layer again in the backward, after the model's call has ended, and with the same mask.
-_checkpointed: weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[Tensor], Call]]]
+_checkpointed: weakref.WeakKeyDictionary[nn.Module, list[tuple[weakref.ref[Tensor], ModelCall]]]
 _checkpointed = weakref.WeakKeyDictionary()
 
 
-def running() -> Call | None:
+def running() -> ModelCall | None:
     return getattr(_thread, "call", None)
 
 
-def set_running(call: Call | None) -> None:
+def set_running(call: ModelCall | None) -> None:
     _thread.call = call
 
 
-def is_for(call: Call, config: Any) -> bool:
+def is_for(call: ModelCall, config: Any) -> bool:
     """Whether a part with this config attends over the call's tokens, as a model's vision tower does not."""
     return config is None or type(config) is type(call.config) or type(config) is type(call.config.get_text_config())
 
 
-def current(config: Any) -> Call | None:
+def current(config: Any) -> ModelCall | None:
     call = running()
     return call if call is not None and is_for(call, config) else None
 
 
-def of_mask(layer: nn.Module, mask: Tensor) -> Call | None:
+def of_mask(layer: nn.Module, mask: Tensor) -> ModelCall | None:
     """The call in which the layer got this mask. A tensor cannot carry that through a checkpoint, as ours do."""
     call = current(getattr(layer, "config", None))
     if torch.compiler.is_compiling():
@@ -59,7 +59,7 @@ def of_mask(layer: nn.Module, mask: Tensor) -> Call | None:
     return call
 
 
-def _recalled(layer: nn.Module, mask: Tensor) -> Call | None:
+def _recalled(layer: nn.Module, mask: Tensor) -> ModelCall | None:
     """A reentrant checkpoint passes a detached mask, which shares the first one's memory."""
     entries = _checkpointed.get(layer, [])
     if not any(call.packing for _, call in entries):

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from torch_bsattn import _checks, masks
-from torch_bsattn._hf import caller
+from torch_bsattn._hf import calls, layers
 from torch_bsattn._hf.model_mask import ModelMask
 from torch_bsattn._hf.tokens import Tokens, locate
 from torch_bsattn._mask.mask import Mask
@@ -34,21 +34,23 @@ def split(
         raise ValueError("the layer passes block_indices but no size of a block; set its config.index_block_size.")
     choice = masks.from_block_indices(lists if lists.dim() == 4 else lists[:, None], (1, block_size))
 
-    tokens = None if isinstance(given, ModelMask) else _located(caller.outer_variable("attention_mask"), query, key)
+    counts = layers.own_mask(module)
+    tokens = None if isinstance(given, ModelMask) else _located(counts, query, key)
     if tokens is not None:
-        packing = {"position_ids": caller.outer_variable("position_ids")}
+        call = calls.of_mask(module, counts)
+        packing = {} if call is None else call.packing
         return choice, ModelMask(masking_utils.causal_mask_function, tokens, packing, query.shape[0])
     if given is None and name == "block_indices":
         raise ValueError(
-            "the layer passes block_indices with no mask, so its padding is unknown; run it without torch.compile, or "
+            "the layer passes block_indices with no mask, so its padding is unknown; "
             'load the model with attn_implementation="eager".'
         )
     return choice, given
 
 
-def _located(counts: Tensor | None, query: Tensor, key: Tensor) -> Tokens | None:
+def _located(counts: object, query: Tensor, key: Tensor) -> Tokens | None:
     lengths = q_len, kv_len = query.shape[2], key.shape[2]
-    if counts is None or counts.dtype != torch.int64:
+    if not isinstance(counts, Tensor) or counts.dtype != torch.int64:
         return None
     if counts.dim() == 1 and q_len == kv_len:  # of packed sequences, which `cu_seq_lens_q` describes too
         return locate(lengths, (0, 0), None, query.device)

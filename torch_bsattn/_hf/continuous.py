@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.generation import continuous_batching
 
 from torch_bsattn import masks
-from torch_bsattn._attention.packing import packing, same_sequence
-from torch_bsattn._hf import caller
+from torch_bsattn._geometry.packing import packing, same_sequence
+from torch_bsattn._hf import calls
 from torch_bsattn._hf.pattern import REGISTERED, Pattern, at_positions
 from torch_bsattn._hf.tokens import holds_positions
 from torch_bsattn._mask.mask import Mask
@@ -45,15 +45,17 @@ def mask_of_step(
         raise ValueError("this model's layers keep their keys from continuous batching's cache; use `generate`.")
     of_queries, of_keys = (arguments[name].int() for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
     q_lengths, kv_lengths = of_queries.diff(), of_keys.diff()
-    queries, keys = packing(of_queries[:-1], q_lengths, query.shape[2]), packing(of_keys[:-1], kv_lengths, key.shape[2])
-    q, kv = queries.position + (kv_lengths - q_lengths)[queries.sequence], keys.position
+    queries = packing(of_queries[:-1], q_lengths, query.shape[2], ends=kv_lengths)
+    keys = packing(of_keys[:-1], kv_lengths, key.shape[2])
+    q, kv = queries.position, keys.position
     window = arguments.get("sliding_window") or _configured_window(layer)
     own = masks.sliding_window(left=window - 1) if window else masks.causal()
     mask = same_sequence(queries, keys) & at_positions(own, q[None], kv[None])
     if pattern is None:
         return mask
 
-    positions: Any = caller.outer_variable("position_ids")
+    call = calls.running()
+    positions: Any = None if call is None else call.packing.get("position_ids")
     if not holds_positions(positions, 1, query.shape[2]):
         raise ValueError("this model's layers get no position_ids, which the registered mask needs; use `generate`.")
     pattern.check_packed(positions)

@@ -78,7 +78,9 @@ def _run(
         calls.set_running(outer)
 
 
-def _describe(config: Any, given: dict[str, Any], outer: calls.Call | None, is_of_transformers: bool) -> calls.Call:
+def _describe(
+    config: Any, given: dict[str, Any], outer: calls.ModelCall | None, is_of_transformers: bool
+) -> calls.ModelCall:
     packing = {name: given[name] for name in calls.PACKING if given.get(name) is not None}
     positions = packing.get("position_ids")
     if isinstance(positions, Tensor) and positions.dim() == 3 and len(positions) == 4:
@@ -87,7 +89,7 @@ def _describe(config: Any, given: dict[str, Any], outer: calls.Call | None, is_o
         packing = {**outer.packing, **packing} if outer.is_of_transformers else packing
     is_made_outside = outer is not None and outer.is_of_transformers and not outer.has_users_mask
     has_4d = any([_is_4d(x) for name, x in given.items() if name.endswith("attention_mask")])  # noqa: C419
-    return calls.Call(config, packing, has_4d and not is_made_outside, is_of_transformers)
+    return calls.ModelCall(config, packing, has_4d and not is_made_outside, is_of_transformers)
 
 
 def _is_4d(mask: Any) -> bool:

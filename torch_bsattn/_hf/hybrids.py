@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from torch_bsattn._checks import is_readable
 from torch_bsattn._hf import calls, continuous, parts, refusals
 from torch_bsattn._hf.model_mask import ModelMask
 from torch_bsattn._hf.tokens import Tokens, boundaries, document_starts, locate, positions_among
 
 
-def keep_apart(model: PreTrainedModel, call: calls.Call, given: dict[str, Any]) -> tuple[dict[str, Any], Tensor | None]:
+def keep_apart(
+    model: PreTrainedModel, call: calls.ModelCall, given: dict[str, Any]
+) -> tuple[dict[str, Any], Tensor | None]:
     """(more arguments for the model, the factor of `refusals.of_rows`)."""
     inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     if not call.packing or call.has_users_mask or not isinstance(inputs, Tensor) or continuous.is_step(given):
@@ -46,10 +49,10 @@ def keep_apart(model: PreTrainedModel, call: calls.Call, given: dict[str, Any]) 
         f"the {indexers[0]} of {name} can keep documents apart only in a batch of one row, with no padding and no "
         "cached tokens; lay the documents end to end in one row, or give each a row of its own."
     )
-    if ends is None and not refusals.is_readable(inputs):
+    if ends is None and not is_readable(inputs, may_wait=True):
         return {}, refusals.of_rows(is_packed, message)
     factor = refusals.of_rows((is_packed | (ends is not None)) & ~torch.as_tensor(is_plain), message)
-    if not refusals.is_readable(inputs) or not is_packed.any():
+    if not is_readable(inputs, may_wait=True) or not is_packed.any():
         return {}, factor
     ends = torch.cat([first[0].unique(), first.new_tensor([length])]).int()
     return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}, factor

@@ -10,13 +10,14 @@ import functools
 import inspect
 import re
 import sys
+import traceback
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from torch_bsattn._hf import caller, parts
+from torch_bsattn._hf import parts
 from torch_bsattn._hf.pattern import REGISTERED
 
 _LAYER = re.compile("Attention|Attn")
@@ -70,11 +71,12 @@ def check_layers(model: PreTrainedModel) -> None:
 
 
 def _check(model: nn.Module, *_: Any) -> None:
-    if not isinstance(model, PreTrainedModel):
-        return
-    name: Any = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    name: Any = getattr(vars(model).get("config"), "_attn_implementation", None)
     kind: type = type(model)
     if name not in REGISTERED:
+        return
+    if not isinstance(model, PreTrainedModel):
+        parts.kind_of(kind)  # so that a layer is watched even if no model calls it
         return
     for table in _tables_of_layers(kind):
         table.setdefault(name, functools.partial(_eager_layer, table))
@@ -108,7 +110,9 @@ def _refuse(model: PreTrainedModel, may_be_a_shell: bool) -> None:
 
 def _being_built() -> list[PreTrainedModel]:
     """The models whose constructors are running, each a part of the next."""
-    owners = (frame.f_locals.get("self") for frame in caller.frames() if frame.f_code.co_name == "__init__")
+    owners = (
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__"
+    )
     return [owner for owner in owners if isinstance(owner, PreTrainedModel) and hasattr(owner, "config")]
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from torch_bsattn._hf import layers
+
 INTERFACE = re.compile("ALL_ATTENTION_FUNCTIONS|AttentionInterface")
 _MIXER = re.compile("Mamba|DeltaNet|Lightning|LinearAttention|Recurrent|LSTM|Compressor|N[Gg]ram|Engram|BltCross")
 
@@ -45,7 +47,7 @@ def _search(module: nn.Module, config: Any, found: dict[str, list[Part]]) -> Non
     if isinstance(module, PreTrainedModel):
         return
     config = getattr(module, "config", config)
-    if kind := _kind_of(type(module)):
+    if kind := kind_of(type(module)):
         found[kind].append(Part(type(module).__name__, config))
     if kind != "indexers":  # one is told the documents' boundaries, for its own parts too
         for child in module.children():
@@ -53,8 +55,11 @@ def _search(module: nn.Module, config: Any, found: dict[str, list[Part]]) -> Non
 
 
 @torch.compiler.assume_constant_result
-def _kind_of(layer: type) -> str:
+def kind_of(layer: type) -> str:
+    """An attention layer's class is watched from then on."""
     name = layer.__name__
+    if re.search("Attention|Attn", name) and not layer.__module__.startswith("torch."):
+        layers.watch(layer)
     if issubclass(layer, (nn.Conv1d, nn.RNNBase)) or _MIXER.search(name):
         return "mixers"
     if name.endswith("Indexer"):

@@ -8,20 +8,14 @@ from torch import Tensor
 
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.mask import Mask
-from torch_bsattn._mask.operands import Operand, extents_of, of_any_length
+from torch_bsattn._mask.operands import Operand, extents_of
 
 _LAYER_COUNTS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 
 
 def at_positions(mask: Mask, q: Tensor, kv: Tensor) -> Mask:
-    """The positions are int32 [B or 1, Lq] and [B or 1, Lkv]. They become operands 0 and 1, before the mask's own."""
-    of_keys = syntax.at(syntax.KV, 1, syntax.numbered_from(2, mask._source), is_relative=False)
-    positions = (
-        Operand(q, "position_ids", ("batch", "q"), "positions"),
-        Operand(kv, "position_ids", ("batch", "kv"), "positions"),
-    )
-    operands = tuple([of_any_length(operand) for operand in mask._operands])
-    return Mask(mask._label, syntax.at(syntax.Q, 0, of_keys, is_relative=False), positions + operands)
+    """The positions are int32 [B or 1, Lq] and [B or 1, Lkv]."""
+    return mask._at(*[Operand(x, "position_ids", ("batch", side), "positions") for x, side in ((q, "q"), (kv, "kv"))])
 
 
 class Pattern:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bsattn._checks import is_readable
 from torch_bsattn._compat import tree_map_only
 
 # Arguments of transformers' layers that change the result, and what each asks for.
@@ -28,13 +29,9 @@ def check_arguments(arguments: dict[str, Any]) -> None:
         )
 
 
-def is_readable(tensor: Tensor) -> bool:
-    return tensor.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling()
-
-
 def of_rows(is_refused: Tensor, message: str) -> Tensor | None:
     """Raises if one of these [B or 1] is true. Where they cannot be read, it gives a factor that is NaN there."""
-    if not is_readable(is_refused):
+    if not is_readable(is_refused, may_wait=True):
         return torch.where(is_refused, torch.nan, 1.0)
     if is_refused.any():
         raise ValueError(message)

@@ -13,7 +13,7 @@ _options: dict[str, dict[str, Any]] = {}
 
 
 def add(name: str, patterns: Patterns, options: dict[str, Any] | None = None) -> None:
-    """The options are for `dispatch.attend`. A loaded pattern has none, and takes those of the default name."""
+    """The options are some of the `Settings`. A loaded pattern has none, and takes those of the default name."""
     building_blocks.check_meanings()
     if not REGISTERED:
         forwards.watch_every_model()

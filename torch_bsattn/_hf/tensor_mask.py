@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torch_bsattn._hf.refusals import is_readable
-from torch_bsattn._mask.operands import without_repeats
+from torch_bsattn._checks import is_readable
+from torch_bsattn._geometry.shapes import shared_once
 
 _MASKED = -1e4  # the mildest value that any model adds to a score in order to mask it
 _MASKED_IN_A_BIAS = -1e8  # a bias may reach -1e4 in earnest, but beside this one float32 keeps nothing of a score
@@ -40,18 +40,15 @@ def checked(given: object, lengths: tuple[int, int]) -> Tensor:
             f"the 4-D attention_mask has dtype {given.dtype}; pass a bool one, in which True means attend, or a "
             "floating-point one to add to the scores."
         )
-    bias = compact(allowed)
+    bias = shared_once(allowed, 4)
     return bias.masked_fill(bias <= max(_MASKED_IN_A_BIAS, torch.finfo(bias.dtype).min / 2), -torch.inf)
 
 
 def _is_taken_for_a_bias(mask: Tensor) -> bool:
     """Without a look at its values. One for each head nearly always is, and a look would cut the model's graph."""
-    return mask.requires_grad or (mask.is_floating_point() and mask.shape[1] > 1 and not is_readable(mask))
-
-
-def compact(bias: Tensor) -> Tensor:
-    """Without the axes that `expand` made, unless each of their elements is owed a gradient."""
-    return bias if bias.requires_grad else without_repeats(bias)
+    return mask.requires_grad or (
+        mask.is_floating_point() and mask.shape[1] > 1 and not is_readable(mask, may_wait=True)
+    )
 
 
 def as_padding(allowed: Tensor, lengths: tuple[int, int], cache_position: Tensor | None) -> tuple[Tensor, bool] | None:

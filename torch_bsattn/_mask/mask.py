@@ -120,10 +120,7 @@ class Mask:
         if syntax.depends_on_length(self._source):
             raise ValueError("bigbird depends on the length, and documents have many; pass `masks.from_blocks`.")
         apart = Mask("", *same_ids("per_document's", ids, None))
-        places = Operand(ids, "per_document's ids", token_axes(ids, "both"), "places")
-        source = syntax.at(syntax.KV, 0, syntax.numbered_from(1, self._source), is_relative=False)
-        operands = (places, *[of_any_length(operand) for operand in self._operands])
-        both = apart & Mask("", syntax.at(syntax.Q, 0, source, is_relative=False), operands, self._depth + 1)
+        both = apart & self._at(Operand(ids, "per_document's ids", token_axes(ids, "both"), "places"))
         label = f"({self._label})" if self._label[0] == "~" else self._label
         return Mask(f"{label}.per_document(ids)", both._source, both._operands, both._depth, self._shifts)
 
@@ -176,6 +173,12 @@ class Mask:
             (max(self._shifts[0], other._shifts[0]), max(self._shifts[1], other._shifts[1])),
         )
 
+    def _at(self, *positions: Operand) -> Mask:
+        """Read at these positions: the queries' and the keys', or one for both."""
+        moves = (syntax.KV, len(positions) - 1, False), (syntax.Q, 0, False)
+        source = syntax.moved(syntax.numbered_from(len(positions), self._source), *moves)
+        return Mask(self._label, source, (*positions, *[of_any_length(x) for x in self._operands]), self._depth + 1)
+
     def _device(self) -> torch.device:
         devices = (operand.tensor.device for operand in self._operands)
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -194,10 +197,10 @@ class Mask:
         source, operands = self._lowered(sizes, self._device())
         operands = operands or [torch.zeros(1, device="cpu")]  # a transport takes its device from the tensors
         if syntax.has_checks(source):  # a bool cannot be NaN, so these are read back
-            (is_faulty,) = _transports.call(inspection.faulty_queries, inspection.View(source, *sizes), operands)
+            (is_faulty,) = _transports.call(inspection.faulty_queries, inspection.Question(source, *sizes), operands)
             if len(queries := is_faulty.cpu().nonzero()):
                 raise faulty.error(syntax.messages(source), int(queries[0]))
-        return _transports.call(fn, inspection.View(source, *sizes, details), operands)
+        return _transports.call(fn, inspection.Question(source, *sizes, details), operands)
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Mask:
         operands = tuple(operand.changed(move(operand.tensor), operand.shifted) for operand in self._operands)

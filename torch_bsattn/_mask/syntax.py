@@ -74,12 +74,15 @@ def numbered_from(first: int, source: str) -> str:
     return apply("from", first, source)
 
 
-def at(side: str, operand: int, source: str, *, is_relative: bool) -> str:
-    return apply("at", side, operand, TRUE if is_relative else FALSE, source)
+def moved(source: str, *moves: tuple[str, int, bool]) -> str:
+    """Read at other positions. Each move is an "at" node's side, operand and `relative`, the innermost first."""
+    for side, operand, is_relative in moves:
+        source = apply("at", side, operand, TRUE if is_relative else FALSE, source)
+    return source
 
 
 def shifted(operand: int, source: str) -> str:
-    return at(Q, operand, apply("bounded", source), is_relative=True)
+    return moved(apply("bounded", source), (Q, operand, True))
 
 
 def checked(source: str, undefined: str, cause: str, message: str | None) -> str:

@@ -13,10 +13,11 @@ from jax_kernels import attention, records, routing
 from jax_kernels.arrays import ceil_div
 from jax_kernels.records import Inputs
 from torch_bsattn import _checks, _transports
-from torch_bsattn._attention import buckets
+from torch_bsattn._geometry import buckets
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
 from torch_bsattn._mask.operands import Operand, Sizes, check, listed_blocks, mark_bools, prepare, with_bools
+from torch_bsattn._transports import custom_ops
 
 _NAME = "topk_blocks' routing"
 _UNALIGNED = (
@@ -63,7 +64,7 @@ def routed(
         may_straddle = not per_token and syntax.may_hold_documents(context)
         count = 2 if may_straddle and not causal else 1
         arguments = text, context, count, is_whole, mark_bools(tables), sizes.heads, sizes.q_len
-        followed, *lists = _transports.call_operator(choose, device, [query, key, *tables], *arguments)
+        followed, *lists = custom_ops.call(choose, device, [query, key, *tables], *arguments)
 
         row, choices = syntax.Q if is_whole else syntax.OWN_Q, syntax.FALSE
         follows = syntax.take(len(results), syntax.B, row)
@@ -102,7 +103,7 @@ def _blank_choice(tensors: list[Tensor], text: str, context: str, count: int, *_
     return [query.new_empty(shape, dtype=torch.int32) for shape in [(query.shape[0], query.shape[2]), *shapes]]
 
 
-@_transports.operator("route")
+@custom_ops.operator("route")
 def choose(
     tensors: list[Tensor], text: str, context: str, count: int, is_whole: bool, bools: str, heads: int, q_len: int
 ) -> list[Tensor]:
@@ -124,15 +125,7 @@ def choose(
 
 
 choose.register_fake(_blank_choice)
-
-
-@choose.register_vmap
-def _(info: Any, in_dims: Any, tensors: list[Tensor], *others: Any) -> tuple[list[Tensor], list[int]]:
-    def example(number: int) -> list[Tensor]:
-        return [x if dim is None else x.select(dim, number) for x, dim in zip(tensors, in_dims[0], strict=True)]
-
-    results = list(map(torch.stack, zip(*(choose(example(n), *others) for n in range(info.batch_size)), strict=True)))
-    return results, [0] * len(results)
+choose.register_vmap(custom_ops.one_by_one(choose))
 
 
 def _check(query: Tensor, key: Tensor) -> None:

@@ -64,7 +64,7 @@ def check_tpu(step: Callable[[], object], *, chip: str = "v5e", topology: str | 
             raise ImportError(f"check_tpu needs {package}; install torch-bsattn's xla extra, on Linux.")
     from torch_bsattn._transports import libtpu, xla_capture
 
-    devices = _devices(chip, topology, _transports.sharding_of(torch.device("xla")).partitions())
+    devices = _devices(chip, topology, _transports.of("xla").partitions())
     known = xla_capture.xla_tensors()
     # Autograd keeps a thread for each device, and counts them in an int8.
     threaded = torch.autograd.is_multithreading_enabled() and len(devices) < 128

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_bsattn import masks
-from torch_bsattn._attention.calls import block_sparse_attention
-from torch_bsattn._matmul import block_sparse_matmul
+from torch_bsattn._calls.matmul import block_sparse_matmul
+from torch_bsattn._calls.sdpa import block_sparse_attention
 
 Attend = Callable[..., Tensor]
 _LENGTH, _DROPOUT = 300, 0.2

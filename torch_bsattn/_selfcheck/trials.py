@@ -15,7 +15,7 @@ from torch import Tensor
 
 from jax_kernels.target import CHIPS
 from torch_bsattn import masks
-from torch_bsattn._attention.calls import block_sparse_attention
+from torch_bsattn._calls.sdpa import block_sparse_attention
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._offline.estimate import estimate
 from torch_bsattn._selfcheck.families import Attend, Trial, attention

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 
 from jax_kernels.target import Target
-from torch_bsattn import _compat
 from torch_bsattn._transports import xla_operators
 
 # torch device type: module
@@ -43,16 +42,11 @@ def call(
     for tensor in tensors:
         if tensor.device != device:
             raise ValueError(f"got tensors on {device} and on {tensor.device}; move them to one device.")
-    return _transport(device.type).call(fn, static, target_for(tensors[0]), tensors, *([devices] if devices else []))
+    return of(device.type).call(fn, static, target_for(tensors[0]), tensors, *([devices] if devices else []))
 
 
 def can_shard(device_type: str) -> bool:
     return device_type in _CAN_SHARD
-
-
-def sharding_of(device: torch.device) -> ModuleType:
-    """The transport of a device that can shard."""
-    return _transport(device.type)
 
 
 def call_aten(op: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -60,33 +54,10 @@ def call_aten(op: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype, de
     return xla_operators.apply(op, args, kwargs, dtype) if device.type == "xla" else op(*args, **kwargs)
 
 
-def apply(function: Any, device: torch.device, *args: Any) -> Any:
-    """`function.apply(*args)`, for an autograd Function with `setup_context`, of tensors on `device`."""
-    # An exported program keeps only the operator inside, and a strict export would record it with gradients off.
-    if _compat.is_exporting():
-        return function.forward(*args)
-    if device.type == "jax":  # which JAX may be differentiating too
-        return _transport("jax").apply(function, *args)
-    if not torch.compiler.is_compiling() and device.type == _RECORDER:
-        return _transport(_RECORDER).apply(function, *args)
-    return function.apply(*args)
-
-
-def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a PyTorch operator of a function that uses `call`, which no CUDA graph can capture."""
-    options: dict[str, Any] = {"mutates_args": (), "schema": schema, "tags": (torch.Tag.cudagraph_unsafe,)}
-    return torch.library.custom_op(f"torch_bsattn::{name}", **options)  # type: ignore[no-any-return]
-
-
-def call_operator(op: Any, device: torch.device, *args: Any) -> Any:
-    """One of our operators that has no gradient, of tensors on `device`."""
-    return _transport("jax").call_operator(op, *args) if device.type == "jax" else op(*args)
-
-
 def target_for(tensor: torch.Tensor) -> Target:
     """The target that `call` gives a function of this tensor."""
     device_type = tensor.device.type
-    native: Target = _transport(device_type).target(tensor)
+    native: Target = of(device_type).target(tensor)
     override = _override
     if override is None or device_type == _RECORDER:
         return native
@@ -120,7 +91,8 @@ def _no_transport(device_type: str) -> ValueError:
 
 
 @functools.cache
-def _transport(device_type: str) -> ModuleType:
+def of(device_type: str) -> ModuleType:
+    """The transport of this kind of device."""
     if device_type not in (*_TRANSPORTS, _RECORDER):
         raise _no_transport(device_type)
     return importlib.import_module(f"{__name__}.{_TRANSPORTS.get(device_type, _RECORDER)}")

@@ -31,24 +31,28 @@ def forward(problem: Problem, inputs: Inputs) -> Saved:
     query, key, value = inputs.query, inputs.key, inputs.value
     arrays = {"query": query, "key": key, "value": value} | ({} if inputs.sinks is None else {"sinks": inputs.sinks})
     statistic = jax.ShapeDtypeStruct(query.shape[:3], jnp.float32)
-    outputs = Saved(jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), statistic, statistic)
+    out = jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), problem.result_dtype(query))
+    outputs = Saved(out, statistic, statistic)
     walk = Walk(problem, "forward", "q", key, value)
     return Saved(*walk.run(_forward_kernel, arrays, outputs._asdict(), key.shape[3] + value.shape[3]))
 
 
 def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
+    def like(array: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((problem.scope.batch, *array.shape[1:]), problem.result_dtype(array))
+
     query, key, value = inputs.query, inputs.key, inputs.value
     arrays = {"query": query, "key": key, "value": value, "d_out": cotangents.d_out, "row_max": saved.row_max}
     d_query, factor, delta = Walk(problem, "d_query", "q", key, value).run(
         _d_query_kernel,
         arrays | {"out": saved.out, "row_sum": saved.row_sum, "d_lse": cotangents.d_lse},
-        {"d_query": _like(query), "factor": _like(saved.row_sum), "delta": _like(saved.row_sum)},
+        {"d_query": like(query), "factor": like(saved.row_sum), "delta": like(saved.row_sum)},
         2 * key.shape[3] + value.shape[3],
     )
     d_key, d_value = Walk(problem, "d_key_value", "kv", key, value).run(
         _d_key_value_kernel,
         arrays := arrays | {"factor": factor, "delta": delta},
-        {"d_key": _like(key, len(query)), "d_value": _like(value, len(query))},
+        {"d_key": like(key), "d_value": like(value)},
         2 * key.shape[3] + 2 * value.shape[3],
     )
     d_tables = tuple(biases.gradient(problem, bias, arrays) for bias in problem.terms.learned)
@@ -125,10 +129,6 @@ def _d_key_value_kernel(program: Program, refs: SimpleNamespace) -> None:
     d_key, d_value = add_head(0, zeros) if program.group == 1 else lax.fori_loop(0, program.group, add_head, zeros)
     _write_vectors(refs.d_key, d_key * terms.scale, *own)
     _write_vectors(refs.d_value, d_value, *own)
-
-
-def _like(array: Array, examples: int | None = None) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((examples or len(array), *array.shape[1:]), array.dtype)
 
 
 def _zeros(program: Program, ref: Any) -> Array:

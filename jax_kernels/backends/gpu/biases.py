@@ -24,9 +24,9 @@ from jax_kernels.backends import softmax
 from jax_kernels.backends.gpu.launch import Span, launch, nth, read, vectors, write
 from jax_kernels.backends.gpu.walk import Stretch, Walk
 from jax_kernels.backends.softmax import matmul
-from jax_kernels.biases import sums
+from jax_kernels.biases.kinds import Bias, Kind
 from jax_kernels.plan.classifier import Classifier
-from jax_kernels.problem import Bias, Problem
+from jax_kernels.problem import Problem
 
 
 def gradient(problem: Problem, bias: Bias, arrays: Mapping[str, Array]) -> Array:
@@ -35,7 +35,7 @@ def gradient(problem: Problem, bias: Bias, arrays: Mapping[str, Array]) -> Array
     walk = Walk(problem, "d_bias", "q", key, value)
     tiles, counts = _lines(bias.kind, Classifier(problem.terms.mask, scope, walk.tile["q"], walk.tile["kv"]))
     lines, tile = counts.shape[2], (walk.tile["q"], walk.tile["kv"])
-    shape = scope.tables[bias.table].shape if bias.kind == "pair" else (scope.batch, scope.heads, lines, *tile)
+    shape = scope.tables[bias.table].shape if bias.kind.axes == 2 else (scope.batch, scope.heads, lines, *tile)
     (totals,) = launch(
         functools.partial(_kernel, walk, bias),
         {**arrays, "tiles": tiles, "counts": counts, **walk.tables},
@@ -47,12 +47,10 @@ def gradient(problem: Problem, bias: Bias, arrays: Mapping[str, Array]) -> Array
         flops=2 * walk.pairs * (key.shape[3] + value.shape[3]),
         transcendentals=walk.pairs,
     )
-    if bias.kind in ("q", "kv"):
-        return totals.sum(4 if bias.kind == "q" else 3).reshape(*shape[:2], -1)[..., : scope.length(bias.kind)]
-    return totals if bias.kind == "pair" else _by_distance(totals, walk)
+    return totals if bias.kind.axes == 2 else _added_up(bias.kind, totals, walk)
 
 
-def _lines(kind: str, classifier: Classifier) -> tuple[Array, Array]:
+def _lines(kind: Kind, classifier: Classifier) -> tuple[Array, Array]:
     """(each line's tiles, the non-empty ones first: [B or 1, H or 1, lines, slots]; how many those are).
 
     A tile's number is `row * columns + column`.
@@ -60,13 +58,7 @@ def _lines(kind: str, classifier: Classifier) -> tuple[Array, Array]:
     limits.check_table("its lists of tiles", 8 * math.prod(classifier.shape))
     some, (rows, columns) = classifier.classify()[0], classifier.shape[2:]
     xp = namespace(some)
-    if kind == "distance":
-        diagonal, slot = xp.arange(1 - columns, rows)[:, None], xp.arange(min(rows, columns))
-        row, column = slot + xp.maximum(diagonal, 0), slot + xp.maximum(-diagonal, 0)
-        numbers = xp.where((row < rows) & (column < columns), row * columns + column, -1)
-    else:
-        numbers = xp.arange(rows * columns).reshape(rows, columns)
-        numbers = {"q": numbers, "kv": numbers.T, "pair": numbers.reshape(-1, 1)}[kind]
+    numbers = kind.lines(xp.arange(rows * columns).reshape(rows, columns), xp)
     is_live = some.reshape(*some.shape[:2], -1)[:, :, numbers] & (numbers >= 0)
     counts = is_live.sum(-1, dtype=np.int32)
     tiles = xp.take_along_axis(numbers[None, None], xp.argsort(~is_live, axis=-1, stable=True), -1).astype(np.int32)
@@ -104,7 +96,7 @@ def _kernel(walk: Walk, bias: Bias, refs: SimpleNamespace) -> None:
         return lax.fori_loop(0, refs.counts[of_line], add_tile, total)
 
     total = lax.fori_loop(0, examples * heads, add_member, jnp.zeros((size.own, size.step), jnp.float32))
-    if bias.kind == "pair":
+    if bias.kind.axes == 2:
         q_run, kv_run = runs_of(line)
         keys = Span(kv_run * size.step, size.step, walk.is_ragged)
         write(refs.totals, total, own_example, own_head, _queries(walk, q_run), keys)
@@ -133,11 +125,11 @@ def _of_pairs(
     return softmax.gradients(walk.terms, step.leaf, products, allowed, d_weights, *statistics).d_biases
 
 
-def _by_distance(totals: Array, walk: Walk) -> Array:
-    """No distance lies on more than two lines, so the order of this scatter does not matter."""
-    scope, (q_tile, kv_tile) = walk.scope, totals.shape[3:]
-    diagonal = np.arange(totals.shape[2]) - (ceil_div(scope.kv_len, kv_tile) - 1)
-    first = diagonal * np.where(diagonal > 0, q_tile, kv_tile) - kv_tile + scope.kv_len
-    places = first[:, None].astype(np.int32) + jnp.arange(q_tile + kv_tile - 1, dtype=jnp.int32)
-    zeros = jnp.zeros((*totals.shape[:2], scope.q_len + scope.kv_len - 1), jnp.float32)
-    return zeros.at[:, :, places].add(sums.by_diagonal(totals), mode="drop", wrap_negative_indices=False)
+def _added_up(kind: Kind, totals: Array, walk: Walk) -> Array:
+    """No element lies on more than two lines, so the order of this scatter does not matter."""
+    scope, (q_tile, kv_tile), windows = walk.scope, totals.shape[3:], kind.window(totals)[..., 0, :]
+    rows, columns = ceil_div(scope.q_len, q_tile), ceil_div(scope.kv_len, kv_tile)
+    row, column = jnp.divmod(kind.lines(jnp.arange(rows * columns).reshape(rows, columns), jnp)[:, :1], columns)
+    places = kind.corner(row * q_tile, column * kv_tile, kv_tile, scope.kv_len)[1] + jnp.arange(windows.shape[3])
+    zeros = jnp.zeros((*totals.shape[:2], kind.sides(scope.q_len, scope.kv_len)[1]), jnp.float32)
+    return zeros.at[:, :, places].add(windows, mode="drop", wrap_negative_indices=False)

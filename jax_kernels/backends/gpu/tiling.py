@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from jax_kernels.arrays import Array
 from jax_kernels.backends.gpu.launch import Resources, side_for
+from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.planner import tile_side
-from jax_kernels.problem import Bias
 
 _SPARE_FEATURES = 4  # that fit in shared memory beside the deepest pipeline
 _WARP_GROUP = 4  # the warps that Hopper's tensor cores take at once
@@ -60,6 +60,6 @@ def choose(kernel: str, key: Array, value: Array, own_tile: int, step_tile: int,
     nodes = {node for expr in exprs for node in expr.walk()}
     if any(node.is_take for node in nodes) or sum(node.op == "feature" for node in nodes) > _SPARE_FEATURES:
         stages = min(stages, 2)  # they pass through shared memory too
-    if by_pair := sum(isinstance(node.value, Bias) and node.value.kind in ("distance", "pair") for node in nodes):
+    if by_pair := sum(isinstance(node.value, Bias) and not node.value.kind.side for node in nodes):
         step, stages = min(step, 32), min(stages, 2 if by_pair == 1 else 1)  # and so do four bytes for each pair
     return _sizes(own, min(step, step_tile), warps, stages)

@@ -21,12 +21,12 @@ from jax_kernels.arrays import Array, ceil_div, namespace
 from jax_kernels.backends.gpu import gathers, tiling
 from jax_kernels.backends.gpu.launch import Span, launch, nth, read
 from jax_kernels.backends.softmax import Leaf
+from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr import features
 from jax_kernels.expr.nodes import KV, TRUE, Expr, Q, apply, evaluate, rewrite
 from jax_kernels.plan import hidden, typical
-from jax_kernels.plan.planner import plan
-from jax_kernels.plan.schedule import Schedule
-from jax_kernels.problem import Bias, Problem, Terms
+from jax_kernels.plan.planner import Schedule, plan
+from jax_kernels.problem import Problem, Terms
 
 State = TypeVar("State")
 
@@ -78,7 +78,7 @@ class Walk:
             "tiles": schedule.tiles,
             "lists": namespace(count).stack([start, start + full, start + count], -1),
         }
-        read_by_pair = [bias.table for bias in self.terms.biases if bias.kind in ("distance", "pair")]
+        read_by_pair = [bias.table for bias in self.terms.biases if not bias.kind.side]
         self.tables = {  # what `Stretch` reads
             **{f"{side}_features": table for side, table in (("q", cut.q), ("kv", cut.kv)) if table is not None},
             **{f"table{n.value}": scope.tables[n.value].reshape(-1) for n in self.terms.mask.walk() if n.is_take},
@@ -156,11 +156,12 @@ class Stretch:
     def _bias(self, head: Array, step_tokens: Span, bias: Bias) -> Array:
         table, walk = getattr(self._refs, f"table{bias.table}"), self._walk
         tokens = {walk.side: self.tokens, walk.other: step_tokens}
-        if bias.kind == "pair":
+        if bias.kind.axes == 2:  # a block, which loads faster than its elements
             tile = read(table, *self._owners(table, head), tokens["q"], tokens["kv"])
             return tile if walk.side == "q" else tile.T
         q, kv = (tokens[side].indices(int(side == walk.other), 2) for side in ("q", "kv"))
-        return table[(*self._owners(table, head), jnp.clip(q - kv + (walk.scope.kv_len - 1), 0, table.shape[2] - 1))]
+        column = bias.kind.place(q, kv, walk.scope.kv_len)[1]
+        return table[(*self._owners(table, head), jnp.clip(column, 0, table.shape[2] - 1))]
 
     def _owners(self, table: Any, head: Array) -> tuple[Any, Any]:
         """The first two indices of a table of [B or 1, H or 1, ...]."""

@@ -24,7 +24,7 @@ def forward(problem: Problem, inputs: Inputs) -> Saved:
     launch = prepare(problem, inputs, is_backward=False)
     out, row_max, row_sum = forward_kernel.forward(launch, _blocked_inputs(inputs, launch))
     batch, heads, q_len, _ = inputs.query.shape
-    out = _unblocked(out, (batch, heads, q_len, inputs.value.shape[3]), inputs.query.dtype)
+    out = _unblocked(out, (batch, heads, q_len, inputs.value.shape[3]), problem.result_dtype(inputs.query))
     return Saved(out, *(x.reshape(batch, heads, -1)[..., :q_len] for x in (row_max, row_sum)))
 
 
@@ -40,7 +40,8 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
     cotangents = Cotangents(_blocked(cotangents.d_out, multiple), _statistic(cotangents.d_lse, multiple, 0.0))
     gradients = backward_kernel.backward(launch, blocked, saved, cotangents)
     pairs = zip(gradients, (inputs.query, inputs.key, inputs.value), strict=False)
-    d_query, d_key, d_value = (_unblocked(d, (problem.scope.batch, *x.shape[1:]), x.dtype) for d, x in pairs)
+    batch = problem.scope.batch
+    d_query, d_key, d_value = (_unblocked(d, (batch, *x.shape[1:]), problem.result_dtype(x)) for d, x in pairs)
     d_tables = (layout.gradient(sums) for layout, sums in zip(launch.learned, gradients[3:], strict=True))
     return Gradients(d_query, d_key, d_value, operands=tuple(d_tables))
 

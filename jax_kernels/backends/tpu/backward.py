@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import matmul
-from jax_kernels.backends.tpu.launch import Launch, in_hbm, like
+from jax_kernels.backends.tpu.launch import Launch, like
 from jax_kernels.backends.tpu.steps import Step, for_each_step, for_each_strip, nth, repeat, started_early
 from jax_kernels.backends.tpu.tiling import CELL
 from jax_kernels.expr.nodes import TRUE
@@ -35,9 +35,9 @@ def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents
     inputs = {name: launch.per_query(array) for name, array in per_query.items()}
     inputs |= {"key": launch.per_key(key), "value": launch.per_key(value)}
     key_heads = len(query) // launch.group  # of all examples, also where they share their keys
-    d_key, d_value = (jax.ShapeDtypeStruct((key_heads, *x.shape[1:]), x.dtype) for x in (key, value))
+    d_key, d_value = (jax.ShapeDtypeStruct((key_heads, *x.shape[1:]), launch.result_dtype(x)) for x in (key, value))
     outputs = {
-        "d_query": launch.per_query(like(query, jnp.float32 if launch.is_chunked else None)),
+        "d_query": launch.per_query(like(query, jnp.float32 if launch.is_chunked else launch.result_dtype(query))),
         "d_key": launch.per_key(d_key),
         "d_value": launch.per_key(d_value),
     }
@@ -45,7 +45,7 @@ def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents
         inputs["d_query_before"] = launch.per_query(jnp.zeros(query.shape, jnp.float32))
         # These two are never read: each launch writes its own chunk.
         for name, array in (("d_key", d_key), ("d_value", d_value)):
-            inputs[f"{name}_before"] = in_hbm(jnp.zeros(array.shape, array.dtype))
+            inputs[f"{name}_before"] = launch.in_hbm(jnp.zeros(array.shape, array.dtype))
     scratch = {
         "factor": launch.per_strip_scratch(1),
         "delta": launch.per_strip_scratch(1),
@@ -54,9 +54,9 @@ def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents
         "value_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *value.shape[2:]), jnp.float32),
     }
     for layout in launch.learned:
-        zeros, block = layout.zeros(), {"q": launch.per_query, "kv": launch.per_head_key}.get(layout.bias.kind, in_hbm)
-        inputs[f"{layout.sums}_before"], outputs[layout.sums] = block(zeros), block(like(zeros))
-        scratch |= {} if layout.is_by_token else layout.scratch(layout.sums)
+        zeros = layout.zeros()
+        inputs[f"{layout.sums}_before"], outputs[layout.sums] = layout.block(zeros), layout.block(like(zeros))
+        scratch |= layout.scratch(layout.sums)
     widths = 3 * key.shape[-1] + 2 * value.shape[-1]
     return launch.run(
         _kernel, inputs, outputs, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
@@ -70,10 +70,10 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
     pl.when(is_first)(lambda: repeat(launch.tiling.chunk_tiles, partial(_begin_tile, refs)))
     for_each_strip(launch, partial(_begin_strip, refs))
     for layout in launch.learned:
-        layout.resume_sums(refs, launch.place(refs))
+        layout.resume_sums(refs, launch.point(refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
     for layout in launch.learned:
-        layout.store_sums(refs, launch.place(refs))
+        layout.store_sums(refs, launch.point(refs))
     for_each_strip(launch, partial(_finish_strip, launch, refs))
     pl.when(is_last)(lambda: repeat(launch.tiling.chunk_tiles, partial(_finish_tile, launch, refs)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jax_kernels.arrays import ceil_div
+from jax_kernels.backends.tpu import biases
 from jax_kernels.backends.tpu.pair_tables import Needs
 from jax_kernels.backends.tpu.tiling import CELL, RowShape, Workload
 from jax_kernels.expr import features
@@ -37,16 +38,18 @@ def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[
     feature_count = sum(map(features.count, problem.terms.exprs)) + len(needs.lookups)
     feature_bytes = 2 * _REGISTER * ceil_div(feature_count, 8)
     # The backward also holds dK and dV, and their float32 sums.
-    tile_bytes = feature_bytes + CELL * widths * (4 * load.itemsize + 4 if load.backward else 2 * load.itemsize)
+    result = 4 if problem.is_partial else load.itemsize
+    tile_bytes = feature_bytes + CELL * widths * (2 * load.itemsize + (2 * result + 4) * load.backward)
     spills = most_cells(chip, load) * CELL * widths * 2 * load.itemsize**2
-    of_token, of_cell = (row.stack * size for size in _bias_bytes(problem, load))
+    of_biases = [biases.LAYOUTS[bias.kind].bytes(bias.is_learned and load.backward) for bias in problem.terms.biases]
+    of_token, of_cell = (row.stack * sum(sizes[n] for sizes in of_biases) for n in (0, 1))
     tile_bytes += of_token
     room = vmem_limit(chip) - spills - chip.vmem_bytes // 32
 
     def sizes(is_chunked: bool) -> tuple[int, int]:
         read_width = load.width + (2 * load.v_width if load.backward else 0)
         result_width = load.width if load.backward else load.v_width
-        result_bytes = 4 + (16 if is_chunked else 2 * load.itemsize)  # chunks read and write it in float32
+        result_bytes = 4 + (16 if is_chunked else 2 * result)  # chunks read and write it in float32
         strip_bytes = CELL * (2 * load.itemsize * read_width + result_bytes * result_width)
         strip_bytes += feature_bytes + 6 * _REGISTER + of_token // row.stack
         strips = 1 if needs.bits or of_cell else min(_MOST_BAND_STRIPS, room // 8 // strip_bytes)
@@ -61,18 +64,6 @@ def fit(problem: Problem, load: Workload, needs: Needs, row: RowShape) -> tuple[
 
     band_rows, chunk_tiles = sizes(is_chunked=False)
     return (band_rows, chunk_tiles) if chunk_tiles == tiles else sizes(is_chunked=True)
-
-
-def _bias_bytes(problem: Problem, load: Workload) -> tuple[int, int]:
-    """What one head's biases take for each strip or tile, and for each cell. A token's own value is a feature."""
-    of_token = of_cell = 0
-    for bias in problem.terms.biases:
-        is_summed = bias.is_learned and load.backward
-        if bias.kind == "pair":
-            of_cell += (2 + is_summed) * 4 * CELL * CELL
-        else:
-            of_token += ((bias.kind == "distance") + is_summed) * _REGISTER
-    return of_token, of_cell
 
 
 def _even_share(total: int, most: int) -> int:

@@ -24,7 +24,9 @@ def forward(launch: Launch, given: Inputs) -> list[Array]:
     """(out, row_max, row_sum), with all arrays as `launch` lays them out. Over several chunks `out` is float32."""
     query, key, value, sinks = given.query, given.key, given.value, given.sinks
     width = value.shape[-1]
-    out = jax.ShapeDtypeStruct((*query.shape[:3], width), jnp.float32 if launch.is_chunked else query.dtype)
+    out = jax.ShapeDtypeStruct(
+        (*query.shape[:3], width), jnp.float32 if launch.is_chunked else launch.result_dtype(query)
+    )
     statistic = jax.ShapeDtypeStruct((*query.shape[:2], 1, CELL), jnp.float32)
     inputs = {"query": launch.per_query(query), "key": launch.per_key(key), "value": launch.per_key(value)}
     if sinks is not None or launch.is_chunked:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels import limits
 from jax_kernels.arrays import Array, namespace, pad_to_multiple
-from jax_kernels.plan.schedule import Schedule
+from jax_kernels.plan.planner import Schedule
 
 FULL, COUNT, TILES = range(3)  # where a row's list has these in its sheet
 
@@ -18,15 +18,15 @@ FULL, COUNT, TILES = range(3)  # where a row's list has these in its sheet
 class Coordinates(NamedTuple):
     """The non-empty (band, chunk) blocks, grouped by chunk. Each chunk is one launch."""
 
-    chunk: Array  # int32 [chunks, 1]
-    steps: Array  # int32 [chunks]: how many bands have work in the chunk, in any example or head; at least 1
-    band: Array  # int32 [chunks, bands]: these first
-    sheet: Array  # int32 [chunks, bands]: and the number of each one's sheet
+    chunk: Annotated[Array, "chunks 1"]  # int32, as are all these
+    steps: Annotated[Array, "chunks"]  # how many bands have work in the chunk, in any example or head; at least 1
+    band: Annotated[Array, "chunks bands"]  # these first
+    sheet: Annotated[Array, "chunks bands"]  # and the number of each one's sheet
 
 
 class Grid(NamedTuple):
     coordinates: Coordinates
-    sheets: Array  # int32 [B or 1, H or 1, sheets, 1, band_rows * stride]; SMEM holds two at a time
+    sheets: Annotated[Array, "B|1 H|1 sheets 1 band_rows*stride"]  # SMEM holds two at a time
     stride: int  # of the lists. An unused slot has tile 0, which even a short last chunk holds.
 
 

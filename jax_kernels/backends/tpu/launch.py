@@ -31,21 +31,21 @@ class Block(NamedTuple):
     spec: Any  # its pl.BlockSpec
 
 
-class _Place(NamedTuple):
-    """Where a grid step is, in units of blocks."""
+class Point(NamedTuple):
+    """Of the grid, in units of blocks."""
 
     key_head: Array  # over all examples
     stack: Array  # likewise
     chunk: Array
     band: Array
-    sheet: Array
+    sheet: Array | None = None
 
 
 class Launch:
     def __init__(self, problem: Problem, tiling: Tiling, group: int) -> None:
         self.tiling, self.group = tiling, group
         self.scope = scope = problem.scope
-        self.target = problem.target
+        self.target, self.result_dtype = problem.target, problem.result_dtype
         self._key_heads = scope.heads // group
         self._stacks = group // tiling.row.stack
 
@@ -63,7 +63,7 @@ class Launch:
         tables = pair_tables.build(mask, scope, tiling.row.q_tile)
         cut = features.cut([tables.mask, *others], scope, tiling.row.q_multiple, CELL)
         self.terms = problem.terms.with_exprs(*cut.exprs)
-        self.biases = {bias: biases.Layout(bias, scope, tiling) for bias in self.terms.biases}
+        self.biases = {bias: biases.LAYOUTS[bias.kind](bias, self) for bias in self.terms.biases}
         self.learned = [self.biases[bias] for bias in self.terms.learned]
         self._mask_blocks = dict(self._blocks_of_mask(tables, cut))
 
@@ -82,11 +82,17 @@ class Launch:
         shape = (self.tiling.row.stack, self.tiling.chunk_tiles, *array.shape[2:])
         return Block(array, self._spec(shape, lambda at: (at.stack, at.chunk, 0, 0)))
 
-    def place(self, refs: SimpleNamespace) -> biases.Place:
+    def per_pair(self, array: Array) -> Block:
+        shape = (self.tiling.band_strips * CELL, self.tiling.chunk_tiles * CELL)
+        return self._per_group(array, shape, lambda at: (at.band, at.chunk))
+
+    def in_hbm(self, array: Any) -> Block:
+        """The grid fetches none of it."""
+        return Block(array, pl.BlockSpec(memory_space=pl.ANY))
+
+    def point(self, refs: SimpleNamespace) -> Point:
         """Inside a kernel, outside its loops."""
-        key_head, stack = pl.program_id(0), pl.program_id(1)
-        first = (lax.rem(key_head, self._key_heads) * self._stacks + stack) * self.tiling.row.stack
-        return biases.Place(lax.div(key_head, self._key_heads), first, refs.band, refs.chunk)
+        return Point(pl.program_id(0), pl.program_id(0) * self._stacks + pl.program_id(1), refs.chunk, refs.band)
 
     def per_strip_scratch(self, height: int) -> Any:
         return pltpu.VMEM((self.tiling.row.stack, self.tiling.band_strips, height, CELL), jnp.float32)
@@ -112,8 +118,8 @@ class Launch:
         `summed_widths` is that of all the products that the kernel takes for a pair.
         """
         inputs = {**self._mask_blocks, **inputs}
-        read = [layout for layout in self.biases.values() if layout.bias.kind == "distance"]
-        scratch = {**scratch, **{key: x for layout in read for key, x in layout.scratch(layout.name).items()}}
+        layouts = self.biases.values()
+        scratch = {**scratch, **{key: x for layout in layouts for key, x in layout.scratch(layout.name).items()}}
         names = [*inputs, *outputs, *scratch]
         updated = [f"{output}_before" for output in outputs]
         carried = updated if self.is_chunked else []
@@ -123,8 +129,8 @@ class Launch:
 
         def body(chunk: Any, band: Any, sheet: Any, *refs: Any) -> None:
             named = SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **dict(zip(names, refs, strict=True)))
-            for layout in read:
-                layout.fetch(named, self.place(named))
+            for layout in layouts:
+                layout.fetch(named, self.point(named))
             kernel(self, named)
 
         def one_chunk(before: list[Array], at: grid.Coordinates) -> tuple[list[Array], None]:
@@ -168,17 +174,17 @@ class Launch:
         moved = bytes_of(*(block.array for block in blocks if block.spec.block_shape)) // self._chunks
         return pl.CostEstimate(flops=2 * pairs * summed_widths, transcendentals=pairs, bytes_accessed=moved)
 
-    def _spec(self, shape: tuple[int | None, ...], index: Callable[[_Place], Any], **options: Any) -> pl.BlockSpec:
+    def _spec(self, shape: tuple[int | None, ...], index: Callable[[Point], Any], **options: Any) -> pl.BlockSpec:
         def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, sheet: Any) -> Any:
-            return index(_Place(key_head, key_head * self._stacks + stack, chunk[0], band[step], sheet[step]))
+            return index(Point(key_head, key_head * self._stacks + stack, chunk[0], band[step], sheet[step]))
 
         return pl.BlockSpec(shape, index_map, **options)
 
-    def _per_group(self, array: Array, shape: tuple[int, ...], index: Callable[[_Place], Any], **options: Any) -> Block:
+    def _per_group(self, array: Array, shape: tuple[int, ...], index: Callable[[Point], Any], **options: Any) -> Block:
         """For [B or 1, H or 1, ...]. The kernel sees [heads of the stack or 1, *shape]."""
         per_example, per_head = (size > 1 for size in array.shape[:2])
 
-        def grouped(at: _Place) -> Any:
+        def grouped(at: Point) -> Any:
             example = lax.div(at.key_head, self._key_heads) if per_example else 0
             return example, lax.rem(at.stack, self._key_heads * self._stacks) if per_head else 0, *index(at)
 
@@ -202,22 +208,13 @@ class Launch:
         if tables.bits is not None:
             shape = (strips, tiles, *tables.bits.shape[4:])
             yield "bits", self._per_group(tables.bits, shape, lambda at: (at.band, at.chunk, 0, 0))
-        for bias, layout in self.biases.items():
-            if bias.kind == "pair":
-                shape = (strips * CELL, tiles * CELL)
-                yield layout.name, self._per_group(layout.table, shape, lambda at: (at.band, at.chunk))
-            elif bias.kind == "distance":
-                yield layout.name, in_hbm(layout.table)
+        for layout in self.biases.values():
+            yield from layout.tables().items()
 
-    def _features(self, array: Array, count: int, index: Callable[[_Place], Any]) -> Block:
+    def _features(self, array: Array, count: int, index: Callable[[Point], Any]) -> Block:
         by_cell = jnp.swapaxes(array.reshape(*array.shape[:3], -1, CELL), 2, 3)
         return self._per_group(by_cell, (count, *by_cell.shape[3:]), index)
 
 
 def like(array: Array, dtype: Any = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, dtype or array.dtype)
-
-
-def in_hbm(array: Any) -> Block:
-    """The grid fetches none of it."""
-    return Block(array, pl.BlockSpec(memory_space=pl.ANY))

@@ -7,7 +7,7 @@ If that takes too many words, or a take is no plain lookup, the whole mask is pa
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,8 +41,8 @@ class Tables(NamedTuple):
     """
 
     mask: Expr
-    words: Array | None  # int32 [B or 1, H or 1, strips, words, tiles]
-    bits: Array | None  # int32 [B or 1, H or 1, strips, tiles, 4, 128]: word w has keys 32 w and up
+    words: Annotated[Array | None, "B|1 H|1 strips words tiles"]  # int32
+    bits: Annotated[Array | None, "B|1 H|1 strips tiles 4 128"]  # word w has keys 32 w and up
 
 
 def needs(mask: Expr, scope: Scope, q_tile: int) -> Needs:

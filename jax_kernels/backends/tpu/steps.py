@@ -23,8 +23,8 @@ from jax_kernels.backends.tpu import grid
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.pair_tables import WORD
 from jax_kernels.backends.tpu.tiling import CELL
+from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr.nodes import TRUE, Expr, evaluate
-from jax_kernels.problem import Bias
 
 _SHAPE = (CELL, CELL)
 _STRIPS_AT_ONCE = 32

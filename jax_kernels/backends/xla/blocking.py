@@ -13,8 +13,7 @@ import numpy as np
 from jax_kernels.arrays import ceil_div
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.scope import Scope
-from jax_kernels.plan.planner import tile_side
-from jax_kernels.plan.schedule import Schedule
+from jax_kernels.plan.planner import Schedule, tile_side
 
 STEP_SCORES = 1 << 18  # 1 MiB of float32
 NARROWEST = 256  # keys in a step; Eigen leaves a narrower matmul to one core

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_kernels.arrays import ceil_div, pad_to_multiple
+from jax_kernels.arrays import ceil_div, element, pad_to_multiple
 from jax_kernels.backends.sorting import sort_by
 from jax_kernels.target import Target
 
@@ -26,10 +26,6 @@ def _contract(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.einsum(pattern, left, right, precision=lax.Precision.HIGHEST)
 
 
-def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array.at[indices].get(mode="promise_in_bounds")
-
-
 def multiply(
     tiles: jax.Array, rows: jax.Array, cols: jax.Array, dense: jax.Array, num_rows: int, target: Target
 ) -> jax.Array:
@@ -45,8 +41,8 @@ def multiply(
 
     def add_group(group: int, _: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         at, total = state
-        left = _take(tiles, lax.dynamic_slice_in_dim(order, at, group)).swapaxes(0, 1).reshape(height, -1)
-        right = _take(dense, lax.dynamic_slice_in_dim(cols, at, group)).reshape(group * depth, slabs, -1)
+        left = element(tiles, lax.dynamic_slice_in_dim(order, at, group)).swapaxes(0, 1).reshape(height, -1)
+        right = element(dense, lax.dynamic_slice_in_dim(cols, at, group)).reshape(group * depth, slabs, -1)
         product = _contract("smk,skn->smn", jnp.broadcast_to(left, (slabs, *left.shape)), right.swapaxes(0, 1))
         return at + group, total + product
 
@@ -63,7 +59,7 @@ def multiply(
 def sample(left: jax.Array, right: jax.Array, rows: jax.Array, cols: jax.Array, target: Target) -> jax.Array:
     def one_tile(at: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, col = at
-        tile = _contract("mk,nk->mn", _take(left, jnp.minimum(row, len(left) - 1)), _take(right, col))
+        tile = _contract("mk,nk->mn", element(left, jnp.minimum(row, len(left) - 1)), element(right, col))
         return jnp.where(row < len(left), tile, 0).astype(left.dtype)
 
     batch = min(BATCH_ELEMENTS // (left[0].size + right[0].size), len(rows))

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch_bsattn import _checks, _compat
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import script
-from torch_bsattn._mask.flex.symbol import BINARY, GIVES_TENSORS, READS_VALUES, Symbol, symbols_in
+from torch_bsattn._mask.flex.symbol import BINARY, GIVES_TENSORS, READS_VALUES, Symbol, is_known_to_dynamo, symbols_in
 from torch_bsattn._mask.operands import Operand
 
 _PARAMETERS = {"mask_mod": "b, h, q_idx, kv_idx", "score_mod": "score, b, h, q_idx, kv_idx"}
@@ -241,7 +241,7 @@ def check_function(kind: str, fn: Any) -> None:
 
 
 def _record(fn: Callable[..., Any], recording: Recording, names: tuple[str, ...]) -> tuple[str, tuple[Operand, ...]]:
-    if torch.compiler.is_dynamo_compiling() and not _compat.DYNAMO_IS_KNOWN:
+    if torch.compiler.is_dynamo_compiling() and not is_known_to_dynamo():
         raise RuntimeError(
             f"this torch is too new to trace a {recording.kind} faithfully under torch.compile; upgrade torch-bsattn, "
             "or make the call outside the compiled function."

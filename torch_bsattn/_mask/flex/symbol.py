@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -117,19 +118,21 @@ for _name in BINARY:
 for _name in (*[f"__{name}__" for name in _OTHER], *READS_VALUES):
     setattr(Symbol, _name, _method(_name))
 
-_compat.teach_dynamo(
-    Symbol,
-    {
-        **{getattr(operator, name): (f"__{name}__", f"__{mirrored}__") for name, mirrored in MIRRORED.items()},
-        **{
-            getattr(operator, f"__{i}{name}__"): (f"__{i}{name}__", f"__r{name}__")
-            for name in BINARY
-            for i in ("", "i")
-        },
-        **dict.fromkeys((bool, operator.truth, operator.not_), ("__bool__", "")),
-    },
-    on_function="_note_function",
-)
+
+@functools.cache
+def _teach_dynamo() -> None:
+    methods = {getattr(operator, name): (f"__{name}__", f"__{mirrored}__") for name, mirrored in MIRRORED.items()}
+    methods |= {getattr(operator, f"__{i}{x}__"): (f"__{i}{x}__", f"__r{x}__") for x in BINARY for i in ("", "i")}
+    methods |= dict.fromkeys((bool, operator.truth, operator.not_), ("__bool__", ""))
+    _compat.teach_dynamo(Symbol, methods, on_function="_note_function")
+
+
+@torch.compiler.assume_constant_result
+def is_known_to_dynamo() -> bool:
+    """Dynamo is taught only once it meets a mask_mod or a score_mod, and only what a `Symbol` does."""
+    if _compat.DYNAMO_IS_KNOWN:
+        _teach_dynamo()
+    return _compat.DYNAMO_IS_KNOWN
 
 
 def symbols_in(values: Any) -> list[Symbol]:

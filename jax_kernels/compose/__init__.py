@@ -1,0 +1,9 @@
+"""Backends that are made of others. A call goes down through them in this order.
+
+shards      one view of the problem for each device; `exchanges` and `reach` bring it its keys
+lists       one view for the keys that each query lists, and one for the rest
+contained   a second pass, which keeps a NaN to the pairs that attend to it
+bands       one view for each band of queries, where a score's tables would be too large
+
+`view` makes each of those views, and `merge` puts their results together.
+"""

@@ -1,1 +1,0 @@
-"""Attention over several devices: shards, and the exchanges between them."""

@@ -1,0 +1,109 @@
+"""Checks a call, and turns its masks and functions into the operator's text and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from jax_kernels import records
+from jax_kernels.records import Inputs, Results
+from torch_bsattn import _checks, _compat
+from torch_bsattn._checks import autocast, needs_gradient
+from torch_bsattn._geometry import dtensors, meshes, shapes, validation
+from torch_bsattn._geometry.call import Call, Settings
+from torch_bsattn._mask import syntax, topk
+from torch_bsattn._mask.conversions import from_bias, intersect
+from torch_bsattn._mask.flex import record
+from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Operand, Sizes, mark_bools, prepare
+from torch_bsattn._operator import operators, seeds
+from torch_bsattn._operator.autograd import Attention
+from torch_bsattn._transports import custom_ops
+
+_Result = TypeVar("_Result")
+
+
+def attend(call: Call, settings: Settings) -> Results:
+    """The results are contiguous."""
+    query, key, value = autocast("query", call.query), autocast("key", call.key), autocast("value", call.value)
+    division = dtensors.division_of(query)
+    query, key, value = division.inputs(query, key, value)
+    pages, sinks, device = call.pages, settings.sinks, query.device
+    seen = (key, value) if pages is None else (_as_if_gathered(key, pages), _as_if_gathered(value, pages))
+    sizes = division.sizes(validation.check_inputs(query, *seen, _checks.flag("enable_gqa", call.enable_gqa)))
+    numbers = validation.check_numbers(settings.scale, settings.softcap, settings.dropout_p)
+    _checks.backend(settings.backend)
+    placement, batch_shards = meshes.place(settings.mesh, settings.partition_spec, query, seen[0])
+    if pages is not None:
+        validation.check_paged(settings.backend, placement)
+    if batch_shards > 1 and key.shape[0] != sizes.batch:
+        key, value = key.expand(sizes.batch, -1, -1, -1), value.expand(sizes.batch, -1, -1, -1)
+    if sinks is not None:
+        validation.check_sinks(sinks, sizes.heads, device)
+        sinks = division.own_heads(division.table("sinks", sinks, ("heads",))).float()
+
+    mask, score, of_score = _score(call, settings, query, key, sizes, division)
+    source, of_mask = (syntax.TRUE, ()) if mask is None else (mask._source, division.operands(mask._operands))
+    source, of_mask = _on_any_tensors(lambda: topk.routed(source, of_mask, sizes, device))
+    operands = _on_any_tensors(
+        lambda: prepare(of_mask, sizes, device) + prepare(of_score, sizes, device, is_differentiable=True)
+    )
+    seed = seeds.draw(device) if numbers[2] else None
+    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, pages, tuple(operands)))
+    score, placement = syntax.numbered_from(len(of_mask), score), placement or division.placement
+    static = tuple(operators.Static(slots, source, score, *numbers, settings.backend, placement, mark_bools(operands)))
+    tensors = _distinct(tensors)
+    if torch.compiler.is_dynamo_compiling() and not needs_gradient(*tensors):
+        # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
+        return division.results(Results(*Attention.forward(static, *tensors)))
+    return division.results(Results(*custom_ops.apply(Attention, device, static, *tensors)))
+
+
+def _score(
+    call: Call, settings: Settings, query: Tensor, key: Tensor, sizes: Sizes, division: dtensors.Undivided
+) -> tuple[Mask | None, str, tuple[Operand, ...]]:
+    """(the call's mask, without the pairs that a bias puts at -inf; the score's source; its operands)."""
+    mask, source = call.mask, syntax.SCORE
+    operands: tuple[Operand, ...] = ()
+    if settings.score_mod is not None:
+        may_learn = needs_gradient(query, key) or _compat.is_exporting()  # a program may be differentiated later
+        source, operands = record.score_mod(settings.score_mod, query.device, may_learn)
+        operands = division.operands(operands)
+        if call.positions is not None:
+            source, operands = call.positions.moved(source, operands)
+    for name, table in call.biases:
+        validation.check_bias_shape(name, _checks.dense_tensor(name, table), sizes, call.batch_axes)
+        table = division.table(name, table, ("batch", "heads", "q", "kv")[-table.dim() :])
+        table = autocast(name, shapes.shared_once(table, table.dim()))
+        validation.check_bias_dtype(name, table, query)
+        finite, term, operand = from_bias(table, len(operands), call.batch_axes)
+        mask, source, operands = intersect(mask, finite), syntax.apply("add", source, term), (*operands, operand)
+    return mask, source, operands
+
+
+def _as_if_gathered(cache: Tensor, pages: Tensor) -> Tensor:
+    """For its shape alone."""
+    return cache[:1, :1].transpose(1, 2).expand(1, -1, pages.shape[1] * cache.shape[1], -1)
+
+
+def _on_any_tensors(work: Callable[[], _Result]) -> _Result:
+    """`scan_layers` traces on fake tensors, and fakes only parameters and buffers. A mask's become constants."""
+    mode = None if torch.compiler.is_compiling() else _compat.fake_mode()
+    if mode is None:
+        return work()
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        return work()
+    finally:
+        mode.allow_non_fake_inputs = allowed
+
+
+def _distinct(tensors: list[Tensor]) -> list[Tensor]:
+    """torch.compile refuses to pass one tensor to an autograd Function twice."""
+    return [
+        x.view_as(x) if any([x is earlier for earlier in tensors[:place]]) else x  # noqa: C419 - dynamo
+        for place, x in enumerate(tensors)
+    ]
