@@ -102,7 +102,8 @@ def _is_pointless(item):
 
 def _is_for_a_release(item):
     is_a_repeat = item.get_closest_marker("release_on_xla") and _parameter(item, "device") == "xla"
-    return is_a_repeat or item.get_closest_marker("release")
+    is_on_gpu = item.get_closest_marker("release_on_gpu") and _parameter(item, "backend") == "pallas_gpu"
+    return is_a_repeat or (is_on_gpu and not INSTALLED["cuda"]) or item.get_closest_marker("release")
 
 
 def _stack_of(item):

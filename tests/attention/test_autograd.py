@@ -13,6 +13,8 @@ from jax_kernels import attention
 from tests.support.reference import dense_attention, inputs, positions
 from torch_bsattn import _transports, masks
 
+pytestmark = pytest.mark.release_on_xla
+
 LENGTH = 160
 IDS = torch.stack([torch.arange(LENGTH) // 50, torch.arange(LENGTH) // 70])
 
@@ -63,6 +65,7 @@ def test_checkpointing(device, reentrant):
 
 
 @pytest.mark.newest_stack
+@pytest.mark.release
 def test_compile_with_a_mask_built_inside(device):
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, backend="openxla" if device.type == "xla" else "inductor")

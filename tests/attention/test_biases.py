@@ -29,6 +29,7 @@ def test_in_16_bits_under_documents(device):
 
 
 @pytest.mark.parametrize("backend", ["pallas_tpu", "pallas_gpu"])
+@pytest.mark.release_on_gpu
 def test_a_table_by_any_index_is_read_a_band_of_queries_at_a_time(monkeypatch, backend):
     monkeypatch.setattr(limits, "BAND_BYTES", 4 * 128 * 150)
     q, kv = positions(290, 150)
@@ -36,6 +37,7 @@ def test_a_table_by_any_index_is_read_a_band_of_queries_at_a_time(monkeypatch, b
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.release_on_gpu
 def test_keys_that_all_examples_share(backend):
     query, key, value = inputs(3, 2, 130, 260, 8, kv_heads=1)
     valid = torch.arange(260) < torch.tensor([[260], [100], [7]])
@@ -43,6 +45,7 @@ def test_keys_that_all_examples_share(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.release
 def test_heads_512_wide(backend):
     q, kv = positions(40)
     check(inputs(1, 1, 40, width=576, v_width=512), masks.causal(), kv <= q, backend=backend)
@@ -54,6 +57,7 @@ def test_the_sums_have_the_same_bits_on_every_run():
     assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.release
 def test_the_ordered_sum_that_a_gpu_uses_is_a_scatter():
     rows, columns, values = torch.randint(3, (50, 1)), torch.randint(5, (50, 40)), torch.randn(50, 40)
     got = sums.by_index((4, 5), (rows.int().numpy(), columns.int().numpy()), values.numpy())

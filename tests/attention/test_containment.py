@@ -8,6 +8,8 @@ from jax_kernels.target import CHIPS, Target
 from tests.support.reference import BACKENDS, check, inputs, positions, with_gradients
 from torch_bsattn import _transports, masks
 
+pytestmark = [pytest.mark.release_on_gpu, pytest.mark.newest_stack]
+
 ENDS = torch.tensor([0, 50, 90, 128])
 IS_MIDDLE = (torch.arange(128) >= 50) & (torch.arange(128) < 90)
 

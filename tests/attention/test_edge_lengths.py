@@ -11,6 +11,8 @@ import torch
 from tests.support.reference import check, inputs, positions
 from torch_bsattn import masks
 
+pytestmark = [pytest.mark.release_on_gpu, pytest.mark.default_stack]
+
 # A tile has 128 keys. The xla backend takes up to 512 in one step and with no loop, and then 4 tiles or more a step.
 Q_LENGTHS = (1, 100, 128, 129, 257)
 KV_LENGTHS = (1, 128, 129, 512, 513, 1024, 1153)

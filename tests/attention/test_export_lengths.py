@@ -6,6 +6,8 @@ import torch
 import torch_bsattn as bsa
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.newest_stack
+
 MASKS = {
     "window": lambda query, key, ids: masks.sliding_window(left=9),
     "documents": lambda query, key, ids: masks.documents(ids),

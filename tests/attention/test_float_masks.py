@@ -15,7 +15,7 @@ from tests.support.reference import BACKENDS, dense_attention, inputs, positions
 from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
-pytestmark = pytest.mark.default_stack
+pytestmark = [pytest.mark.default_stack, pytest.mark.release_on_gpu]
 
 
 @pytest.fixture

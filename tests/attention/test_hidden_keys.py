@@ -18,6 +18,8 @@ from tests.support.inside import lowered
 from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import _transports, masks
 
+pytestmark = [pytest.mark.release_on_xla, pytest.mark.newest_stack, pytest.mark.release_on_gpu]
+
 BF16 = torch.bfloat16
 
 

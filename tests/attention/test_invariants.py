@@ -15,6 +15,8 @@ import torch_bsattn as bsa
 from tests.conftest import INSTALLED
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.newest_stack
+
 L, H, D, PAGE = 96, 2, 8, 16
 SCALE = int(os.environ.get("BSATTN_EXAMPLES", "1"))
 

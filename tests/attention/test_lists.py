@@ -25,7 +25,7 @@ from tests.support.reference import (
 )
 from torch_bsattn import masks
 
-pytestmark = pytest.mark.default_stack
+pytestmark = [pytest.mark.default_stack, pytest.mark.release_on_gpu, pytest.mark.release_on_xla]
 
 
 @pytest.fixture(params=["by_query", "by_block"])

@@ -9,6 +9,8 @@ from tests.support.reference import positions
 from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import _transports, masks
 
+pytestmark = pytest.mark.newest_stack
+
 QUERIES, KEYS = torch.tensor([0, 5, 5, 140, 150, 153]), torch.tensor([0, 9, 12, 112, 112, 130])
 
 
@@ -43,6 +45,7 @@ def by_sequence(mask_of):
     return run
 
 
+@pytest.mark.release
 def test_causal_sequences_of_unequal_lengths_compiled_and_checkpointed():
     @torch.compile(fullgraph=True, backend="aot_eager")
     def attend(*tensors):

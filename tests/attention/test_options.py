@@ -21,7 +21,7 @@ from tests.support.reference import (
 )
 from torch_bsattn import masks
 
-pytestmark = pytest.mark.default_stack
+pytestmark = [pytest.mark.default_stack, pytest.mark.release_on_xla, pytest.mark.release_on_gpu]
 
 P = 0.25
 CPU = torch.device("cpu")
@@ -311,6 +311,7 @@ def checkpointed_weights(value):
 
 
 @pytest.mark.newest_stack
+@pytest.mark.release
 def test_torch_compile(device):
     torch.compiler.reset()
     on_xla = device.type == "xla"

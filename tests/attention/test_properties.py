@@ -25,6 +25,7 @@ def sizes(longest):
 
 @seeded(8)
 @given(st.data(), sizes(700))
+@pytest.mark.release
 def test_dense_form_and_density(data, shape):
     mask, allowed = data.draw(examples(shape, depth=3))
     assert torch.equal(mask.to_dense(*shape), allowed)
@@ -33,6 +34,7 @@ def test_dense_form_and_density(data, shape):
 
 @seeded(5)
 @given(st.data(), sizes(900))
+@pytest.mark.release
 def test_attention(data, shape):
     check_random_attention("auto", data, shape)
 

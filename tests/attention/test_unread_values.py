@@ -6,6 +6,8 @@ import torch
 import torch_bsattn as bsa
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 ENDS = torch.tensor([0, 2, 5, 6, 8])
 SEQUENCE = torch.repeat_interleave(ENDS.diff())
 X = torch.randn(8, 2, 8, generator=torch.Generator().manual_seed(0))

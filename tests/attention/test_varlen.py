@@ -17,6 +17,8 @@ from tests.support.mask_mods import compilations
 from tests.support.reference import BACKENDS, assert_as_accurate, dense_attention, positions, with_gradients
 from torch_bsattn import _transports, masks
 
+pytestmark = [pytest.mark.release_on_gpu, pytest.mark.newest_stack]
+
 LSE = collections.namedtuple("AuxRequest", "lse")(True)  # torch 2.9 has none of its own
 H, PAGE = 4, 16
 Q_LENGTHS, KV_LENGTHS = [1, 0, 140, 7, 3, 1], [200, 9, 150, 7, 0, 33]
@@ -258,6 +260,7 @@ def test_refusals(monkeypatch, changes, error, message):
         bsa.varlen_attn(**arguments | changes)
 
 
+@pytest.mark.release
 def test_the_example_generates_what_a_forward_without_a_cache_predicts(capsys):
     runpy.run_path(str(ROOT / "examples/paged_generate.py"))["main"](["--new-tokens", "5"])
     assert "predicts the same tokens" in capsys.readouterr().out

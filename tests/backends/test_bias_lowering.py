@@ -16,6 +16,8 @@ from tests.support.biases import KINDS, score_mod_of, tables_of
 from tests.support.kernel_calls import of_training_step
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.newest_stack
+
 LINEAR = ["head", "query", "key", "distance"]
 
 
@@ -37,6 +39,7 @@ def gpu_kernels(*arguments, **options):
 @pytest.mark.newest_stack  # a GPU's users have the newest JAX
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not available")
 @pytest.mark.parametrize(("kinds", "width"), [(["key", "distance"], 128), (["distance", "pair"], 128), ([], 512)])
+@pytest.mark.release
 def test_they_fit_the_smallest_gpu_as_do_wide_heads(kinds, width):
     kernels = gpu_kernels(kinds, width=width)
     assert [kernel.name for kernel in kernels].count("bsattn_d_bias") == len(kinds)

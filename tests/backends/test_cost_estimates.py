@@ -12,6 +12,8 @@ from jax_kernels import matmul
 from jax_kernels.target import CHIPS, MIB, Target
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 LENGTH, HEADS, WIDTH = 8192, 2, 128
 SHAPE = (1, HEADS, LENGTH, WIDTH)
 ARRAY_BYTES = 2 * HEADS * LENGTH * WIDTH

@@ -9,6 +9,8 @@ from jax_kernels.plan.planner import TILE
 from tests.support import reference
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.default_stack
+
 
 @pytest.mark.release_on_xla
 def test_ragged_rows_of_several_steps_with_stacked_heads_and_sinks(device):

@@ -15,6 +15,8 @@ from jax_kernels.expr.nodes import OPERATIONS
 from jax_kernels.target import Target
 from tests.support.gpu_compile import SHARED_BYTES, compile_for, lower, shared_bytes
 
+pytestmark = pytest.mark.newest_stack
+
 CUDA = Target("cuda")
 BF16, FP16, FP32 = jnp.bfloat16, jnp.float16, jnp.float32
 HAS_TRITON = importlib.util.find_spec("triton") is not None  # torch brings it, on Linux with CUDA
@@ -96,6 +98,7 @@ def test_dtypes_widths_and_options(name):
     assert_fit(kernels, is_tight=name == "bf16, 128 wide, every option")
 
 
+@pytest.mark.release
 def test_every_operation_of_a_mask_or_a_score_mod():
     distance, real = ["sub", "q", "kv"], ["to_float", ["sub", "kv", "q"]]
     whole, score, truth = distance, "score", CAUSAL
@@ -126,6 +129,7 @@ def test_every_operation_of_a_mask_or_a_score_mod():
 
 @pytest.mark.newest_stack
 @needs_triton
+@pytest.mark.release
 def test_on_hopper_the_main_kernels_are_pipelined_on_tensor_cores_and_spill_nothing():
     for kernel in training_step(BF16, 128, CAUSAL):
         binary = compile_for(90, kernel)

@@ -131,6 +131,7 @@ def records(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("records", "passes")
+@pytest.mark.release
 def test_a_changed_kernel_fails_until_its_lines_leave_the_ledger(monkeypatch, capsys):
     arguments = ["-k", "dense masks"]
     case = next(case for case in cases.CASES if case.family == "dense masks")

@@ -95,6 +95,7 @@ def test_biases_over_several_bands_and_chunks(capfd, request, force, stack, core
         check_biases(kinds, tensors, masks.causal().shift(130), kv <= q + 130, backend="pallas_tpu")
 
 
+@pytest.mark.release
 def test_a_table_of_integers_keeps_its_bits_among_floats(capfd, request):
     """As float32, small integers are denormals, and negative ones are NaNs."""
     table = torch.randint(-3, 4, (140, 140), dtype=torch.int32)
@@ -112,6 +113,7 @@ def test_a_table_of_integers_keeps_its_bits_among_floats(capfd, request):
     [("cpu", {"vmem_bytes": 4 * MIB}), pytest.param("xla", {"smem_bytes": 32}, marks=pytest.mark.xla)],
     ids=["vmem", "smem"],
 )
+@pytest.mark.release
 def test_a_lower_budget_cuts_the_keys_into_chunks(request, monkeypatch, device, budget):
     chosen, choose = [], cost.choose
     monkeypatch.setattr(cost, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
@@ -122,6 +124,7 @@ def test_a_lower_budget_cuts_the_keys_into_chunks(request, monkeypatch, device, 
     assert all(tiling.chunk_tiles < 4 for tiling in chosen)
 
 
+@pytest.mark.release
 def test_the_strict_interpreter_does_catch_a_race(capfd, request, force, monkeypatch):
     """With every axis marked parallel, two cores write one head's dK."""
     force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=1))

@@ -153,20 +153,30 @@ def test_a_layer_that_serves_both_kinds_gets_the_pattern_only_in_self_attention(
     bsa.hf.register(SPARSE, name="sparse")
     function = transformers.AttentionInterface()["sparse"]
 
-    class Layer(torch.nn.Module):  # the flags of NLLB-MoE's decoder, for either kind
+    class SomeAttention(torch.nn.Module):  # the flags of NLLB-MoE's decoder, for either kind
         is_decoder, is_causal = True, False
 
         def forward(self, query, key, value, key_value_states=None):
             return function(self, query, key, value, None)[0].transpose(1, 2)
 
+    def built():
+        layer = SomeAttention()
+        layer.config, layer.projection = (
+            transformers.PretrainedConfig(attn_implementation="sparse"),
+            torch.nn.Identity(),
+        )
+        return layer
+
     tensors = inputs(2, 4, 40, 40, 16, kv_heads=2)
+    with pytest.raises(ValueError, match="set its `is_cross_attention`"):  # it has no config, and is in no model
+        SomeAttention()(*tensors)
     q, kv = positions(40)
     allowed = ((kv <= q) & (kv >= q - 4)) | (q < 2) | (kv < 2) | is_cross
     exact, plain = (
         dense_attention(*(x.to(t) for x in tensors), allowed=allowed)[0] for t in (torch.float64, torch.float32)
     )
     torch.compiler.reset()
-    layer = torch.compile(Layer(), backend="eager") if compiled else Layer()
+    layer = torch.compile(built(), backend="eager", fullgraph=True) if compiled else built()
     assert_as_accurate("out", layer(*tensors, tensors[1] if is_cross else None), exact, plain, torch.float32)
 
 
@@ -207,7 +217,7 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
     [
         ({"head_mask": torch.ones(4)}, ValueError, "head_mask"),
         ({"position_bias": torch.ones(1, 4, 8, 9)}, ValueError, r"position_bias .* \[1, 4, 8, 8\]"),
-        ({"position_bias": torch.ones(1, 4, 8, 8).long()}, TypeError, "position_bias .* floating-point"),
+        ({"position_bias": torch.ones(1, 4, 8, 8).long()}, TypeError, "position_bias .* convert it to float32"),
         ({"sinks": torch.ones(4)}, ValueError, r"sinks .* \[1, 4, 8, 1\]"),
         ({"attention_mask": torch.rand(1, 3, 8, 8)}, ValueError, "attention_mask .* broadcasts"),
         ({"attention_mask": torch.ones(1, 1, 8, 8).long()}, TypeError, "pass a bool one"),
@@ -224,7 +234,7 @@ def test_without_a_mask_the_arguments_say_what_attends(is_causal):
         ),
     ],
 )
-def test_what_cannot_be_honoured_raises(arguments, error, words):
+def test_what_cannot_be_honoured_raises(arguments, error, words, kernels):
     with pytest.raises(error, match=words):
         attend(*inputs(1, 4, 8), **arguments)
 

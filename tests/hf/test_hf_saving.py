@@ -38,6 +38,7 @@ def config_in(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+@pytest.mark.release
 def test_a_new_process_needs_the_library_and_nothing_more(tmp_path):
     """transformers is imported first here, and the library first in the next test."""
     wanted = saved(tmp_path / "sparse", {1: masks.from_blocks(LAYOUT, 4)})

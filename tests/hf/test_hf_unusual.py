@@ -79,6 +79,7 @@ def test_a_sink_logit_for_each_token(monkeypatch):
 
 @pytest.mark.xla
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.release
 def test_gemma_3_with_an_image_on_the_xla_device():
     """Its mask is made by a `torch.where` of int32 and int64."""
     bsa.hf.register()

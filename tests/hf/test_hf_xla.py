@@ -76,6 +76,7 @@ def test_a_training_step_compiles_for_a_tpu():
 
 
 @pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.release), "mistral"])
+@pytest.mark.release
 def test_a_fixed_size_cache_causes_no_recompile(kind):
     model, ids = build(kind, num_hidden_layers=1).to("xla"), text(length=16)
     cache, logits = transformers.StaticCache(config=model.config, max_cache_len=16), []

@@ -12,6 +12,8 @@ from tests.support.mask_mods import dense, on_dense
 from tests.support.reference import check, dense_attention, inputs, positions
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.newest_stack
+
 LENGTH = 24
 TOKENS = torch.arange(LENGTH) % 4
 

@@ -133,6 +133,7 @@ def test_nested_shifts_that_cancel_are_exact():
 
 @pytest.mark.parametrize("kind", ["B", "S"], ids=["mask_mod", "score_mod"])
 @pytest.mark.parametrize(("seed", "compiled"), [(0, False), (3, True)])
+@pytest.mark.release
 def test_random_functions(seed, compiled, kind):
     _, wrong = random_functions.trial(seed, kind, compiled)
     assert not wrong

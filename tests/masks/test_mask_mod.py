@@ -31,7 +31,7 @@ from torch_bsattn._mask.conversions import as_mask
 from torch_bsattn._mask.flex import replay
 from torch_bsattn._mask.operands import Sizes
 
-pytestmark = pytest.mark.default_stack
+pytestmark = [pytest.mark.default_stack, pytest.mark.release_on_gpu]
 
 
 def name_of(build):
@@ -181,6 +181,7 @@ def test_attention_under_every_published_mask(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.release
 def test_attention_under_packed_pairs_a_bool_tensor_and_a_built_in_mask(backend):
     sizes = (1, HEADS, 130, 250)
     q, kv = positions(*sizes[2:])
@@ -192,6 +193,7 @@ def test_attention_under_packed_pairs_a_bool_tensor_and_a_built_in_mask(backend)
     assert mask.density(*sizes) == allowed.sum().item() / allowed.numel()
 
 
+@pytest.mark.release
 def test_attention_under_random_expressions():
     mask_mod = one_a_head([random_mask_mod(seed) for seed in (1, 7)])
     check(inputs(2, 2, 40, width=8), masks.from_mask_mod(mask_mod), dense(mask_mod, (2, 2, 40, 40)))

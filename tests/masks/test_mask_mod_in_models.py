@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 
+import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,6 +16,8 @@ from tests.support.mask_mod_forms import FORMS, SMALL, T
 from tests.support.mask_mods import compilations, dense
 from tests.support.reference import dense_attention, inputs, positions
 from torch_bsattn import _transports, masks
+
+pytestmark = pytest.mark.default_stack
 
 
 def segments(ids, limit):

@@ -157,6 +157,7 @@ def _long_masks(length):
 
 @pytest.mark.parametrize("backend", ["xla", "pallas_tpu"])
 @pytest.mark.parametrize("name", ["static", "bigbird", "tensors"])
+@pytest.mark.release
 def test_nothing_is_quadratic_in_tokens(name, backend, monkeypatch):
     """At 96,000 tokens even a bit for each pair would take 1.1 GB."""
     monkeypatch.setattr(cost, "_CODE_CYCLES", 1e12)  # the least code: the most tiles to plan, and the least to trace

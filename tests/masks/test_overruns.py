@@ -8,6 +8,8 @@ import torch_bsattn as bsa
 from tests.support.reference import check, inputs, positions
 from torch_bsattn import masks
 
+pytestmark = pytest.mark.newest_stack
+
 TABLE = torch.arange(100) % 3 > 0
 BIAS = torch.linspace(-1, 1, 100)
 GROUPS = torch.arange(128)

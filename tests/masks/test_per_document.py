@@ -9,6 +9,8 @@ import torch_bsattn as bsa
 from tests.support.reference import BACKENDS, check, inputs
 from torch_bsattn import masks
 
+pytestmark = [pytest.mark.release_on_gpu, pytest.mark.release_on_xla, pytest.mark.default_stack]
+
 PATTERN = (masks.sliding_window(left=9) | masks.global_tokens(3)) & masks.causal()
 LAYOUT = torch.rand(2, 5, 5, generator=torch.Generator().manual_seed(0)) < 0.6
 IDS = torch.stack([torch.arange(128) // 70 * 2**32, torch.tensor([5, -1, 9])[torch.arange(128) // 11 % 3]])

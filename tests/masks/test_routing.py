@@ -17,6 +17,8 @@ from tests.support.reference import BACKENDS, check, dense_attention, inputs, po
 from torch_bsattn import masks
 from torch_bsattn._mask.conversions import as_mask
 
+pytestmark = [pytest.mark.release_on_gpu, pytest.mark.release_on_xla, pytest.mark.newest_stack]
+
 
 def spread(layout, block, q_len, kv_len):
     q, kv = positions(q_len, kv_len)
@@ -219,6 +221,7 @@ def test_routing_compiles_for_the_tpu(chip):
     assert report.host_transfers == 0
 
 
+@pytest.mark.release
 def test_the_example_retrieves_with_routing_and_not_with_a_window(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     retrieval = importlib.import_module("retrieval")
@@ -229,6 +232,7 @@ def test_the_example_retrieves_with_routing_and_not_with_a_window(monkeypatch):
     assert accuracy["window"] < 0.25
 
 
+@pytest.mark.release
 def test_native_sparse_attention_matches_its_dense_twin_and_retrieves(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     nsa = importlib.import_module("nsa")

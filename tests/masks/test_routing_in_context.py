@@ -10,6 +10,8 @@ from jax_kernels import limits
 from tests.support.reference import inputs, positions
 from torch_bsattn import masks
 
+pytestmark = [pytest.mark.release_on_xla, pytest.mark.newest_stack]
+
 L, N, K = 75, 8, 2
 Q, KV = positions(L)
 QUERY, KEY, VALUE = inputs(2, 2, L, width=8, kv_heads=1)

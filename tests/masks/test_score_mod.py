@@ -12,7 +12,7 @@ from tests.support.mask_mods import compilations, on_dense
 from tests.support.reference import BACKENDS, check, dense_attention, inputs, positions
 from torch_bsattn import masks
 
-pytestmark = pytest.mark.default_stack
+pytestmark = [pytest.mark.default_stack, pytest.mark.release_on_gpu]
 
 BATCH, HEADS, LENGTH = 2, 2, 160
 GENERATOR = torch.Generator().manual_seed(0)
@@ -96,6 +96,7 @@ def test_captured_values_are_never_stale_and_compile_nothing(device):
 
 
 @pytest.mark.both_stacks
+@pytest.mark.release
 def test_a_module_is_copied_pickled_and_compiled():
     tensors = [x.requires_grad_() for x in inputs(BATCH, HEADS, LENGTH, width=16, kv_heads=1)]
     module = bsa.BlockSparseAttention(is_causal=True, enable_gqa=True, softcap=2.0, score_mod=everything)

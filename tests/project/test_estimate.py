@@ -14,6 +14,8 @@ from jax_kernels.target import CHIPS
 from torch_bsattn import masks
 from torch_bsattn._offline import estimate
 
+pytestmark = pytest.mark.default_stack
+
 LENGTH = 256
 # For one key head of one example on v5e: (matrix passes, the kernels' bytes, grid steps, the other operations' bytes).
 COUNTS = {

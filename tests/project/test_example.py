@@ -58,6 +58,7 @@ def test_a_twin_with_another_mask_is_reported():
 
 
 @pytest.mark.xla
+@pytest.mark.release
 def test_on_xla_the_first_steps_match_the_dense_twin_and_each_is_one_execution():
     import torch_xla
 

@@ -11,6 +11,8 @@ from benchmarks.cases import Case
 from benchmarks.contenders import torch_peers
 from torch_bsattn import _transports
 
+pytestmark = pytest.mark.default_stack
+
 
 def test_without_a_gpu_it_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

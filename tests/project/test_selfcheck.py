@@ -94,6 +94,7 @@ worker.main()
 
 
 @pytest.mark.default_stack
+@pytest.mark.release
 def test_a_family_that_fails_gets_its_way_round_and_the_others_are_still_tried(monkeypatch):
     monkeypatch.chdir(ROOT)
     report = supervisor.run(lambda line: None, [sys.executable, "-c", ON_A_TPU])
@@ -106,6 +107,7 @@ def test_a_family_that_fails_gets_its_way_round_and_the_others_are_still_tried(m
 
 
 @pytest.mark.default_stack
+@pytest.mark.release
 def test_a_tpus_time_stands_beside_the_modelled_one(monkeypatch):
     monkeypatch.setattr(trials, "_milliseconds", lambda attend, tensors: 7.0)
     row = trials.time(machine.Machine("a runtime", "cpu", "a chip", "v5e"), "window + global")

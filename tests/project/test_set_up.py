@@ -86,6 +86,7 @@ def test_any_other_failure_stops_it_and_is_named(registry, tmp_path, answers, ca
     assert cause in output.replace(registry, "").replace(f"/{cause}/", "")
 
 
+@pytest.mark.release
 def test_on_a_tpu_host_it_fails_without_libtpu(tmp_path):
     mock = ROOT / "tests/support/tpu_host/sitecustomize.py"
     (tmp_path / "sitecustomize.py").write_text(f"{mock.read_text()}\nimport sys\nsys.modules['libtpu'] = None\n")

@@ -7,7 +7,11 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 import torch_bsattn
+
+pytestmark = pytest.mark.default_stack
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = ("tpu", "gpu", "xla")

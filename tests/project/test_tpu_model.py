@@ -18,6 +18,8 @@ from benchmarks.contenders.tpu_peer_configs import WINNERS, Config
 from benchmarks.model import tpu_hlo, tpu_model
 from benchmarks.model.tpu_cycles import Region
 
+pytestmark = pytest.mark.default_stack
+
 TILE_BYTES = 256 * 256 * 4
 
 

@@ -75,6 +75,7 @@ class TestResults:
         tensors = with_sinks(inputs(4, 8, 160, kv_heads=2))
         check_sharded(("y", "x", None, None), tensors, mask, same(ids) & by_token(layout, 64, 160, 160))
 
+    @pytest.mark.release
     def test_batch_over_two_axes_with_a_shift_for_each_example(self):
         ids, offsets = random_ids(4, 160), torch.tensor([0, 100, 7, 128])
         mask = (masks.documents(ids) & masks.causal()).shift(offsets)
@@ -82,6 +83,7 @@ class TestResults:
         allowed = torch.stack([(same(ids) & (kv <= q))[b, :, n : n + 32] for b, n in enumerate(offsets)])
         check_sharded(((1, 0), None, None, None), inputs(4, 1, 32, 160), mask, allowed)
 
+    @pytest.mark.release
     def test_heads_over_two_axes_with_a_score_mod_for_each(self):
         slopes = torch.linspace(0.01, 0.2, 8)
         q, kv = positions(48)
@@ -98,6 +100,7 @@ class TestResults:
         tensors = with_sinks(inputs(1, 2, 512, kv_heads=1, dtype=torch.bfloat16))
         check_sharded(SEQUENCE, tensors, mask, (kv <= q) & same(ids) & by_token(layout, 64, 512, 512))
 
+    @pytest.mark.release
     def test_heads_and_sequence_with_a_derived_layout_and_ragged_shards(self):
         mask = masks.bigbird(block_size=16, window_blocks=3, global_blocks=1, random_blocks=2)
         allowed = mask.to_dense(1, 1, 150, 202)  # held to its definition in test_masks.py
@@ -112,6 +115,7 @@ class TestResults:
         allowed = ((q - kv <= 100) | (kv < 9)) & (kv <= q) & same(ids) & by_token(layout, 128, 512, 512)
         check_sharded((None, None, ("y", "x"), None), inputs(2, 1, 512), mask, allowed, backend=backend)
 
+    @pytest.mark.release
     def test_a_halo_on_both_sides_that_spans_shards(self):
         valid = random_layout(1, 192)
         mask = masks.sliding_window(left=60, right=5) & masks.key_padding(valid)
@@ -130,6 +134,7 @@ class TestResults:
         tensors = inputs(2, 2, length, width=8)
         check_biases(list(KINDS), tensors, mask, allowed, device="xla", mesh=RING, partition_spec=spec)
 
+    @pytest.mark.release
     def test_a_learned_float_mask_and_keys_that_the_examples_share(self):
         query, key, value = inputs(2, 2, 64, width=8)
         bias = torch.randn(2, 64, 64).masked_fill(torch.rand(64, 64) < 0.3, -torch.inf)
@@ -228,6 +233,7 @@ def twins(layers, **options):
 
 
 class TestWithTorchXla:
+    @pytest.mark.release
     def test_fsdp_on_the_global_mesh_is_one_execution_a_step(self):
         mesh = xs.Mesh([0, 1, 2, 3], (2, 2), ("fsdp", "tensor"))
         xs.set_global_mesh(mesh)
@@ -243,6 +249,7 @@ class TestWithTorchXla:
         assert re.search(r'f32\[2,1,64,16\]\S* custom-call.*"SPMDFullToShardShape"', graph)
         assert activity == {"executions": 1}
 
+    @pytest.mark.release
     def test_scan_layers(self):
         model, x, expected = twins(2, mesh=RING, partition_spec=("x", None, "y", None))
         got = gradients(lambda x: scan_layers(model, x), model, sharded(x, ("x", "y", None)))
@@ -252,6 +259,7 @@ class TestWithTorchXla:
         with pytest.raises(ValueError, match="same random numbers"):
             scan_layers([Layer(dropout_p=0.5, mesh=LINE).to("xla")], torch.ones(4, 64, 32).to("xla"))
 
+    @pytest.mark.release
     def test_compile_after_pickling(self):
         model, x, expected = twins(1, mesh=RING, partition_spec=("x", "y", None, None))
         model[0].attention = copy.deepcopy(pickle.loads(pickle.dumps(model[0].attention)))
@@ -260,6 +268,7 @@ class TestWithTorchXla:
 
 
 class TestModels:
+    @pytest.mark.release
     def test_a_transformers_model_exchanges_only_its_windows_halo(self):
         bsa.hf.register(name="sharded", mesh=RING, partition_spec=("x", None, "y", None))
         ids, rows = hf_models.text(), ([13, 27], [22, 18])
@@ -276,6 +285,7 @@ class TestModels:
         got = hf_models.logits_and_gradients(ours.to("xla"), run)
         hf_models.assert_matches(got, eager, hf_models.one_by_one(ids, rows))
 
+    @pytest.mark.release
     def test_the_example_on_a_mesh_matches_its_dense_twin(self, capsys):
         sys.path.insert(0, str(ROOT / "examples"))
         import train

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import create_mask
 
 import torch_bsattn as bsa
@@ -53,14 +52,13 @@ def test_a_function_that_closes_over_the_length_takes_one_graph():
         mask_mod, score_mod = rules(x.shape[2])
         return bsa.block_sparse_attention(x, x, x, masks.from_mask_mod(mask_mod), score_mod=score_mod)
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (20, 21, 47):
         x, (mask_mod, score_mod) = torch.randn(1, 2, length, 8), rules(length)
         options = {"modify": lambda s, f=score_mod, n=length: f(s, 0, 0, torch.arange(n)[:, None], 0)}
         expected, _ = dense_attention(x, x, x, allowed=create_mask(mask_mod, 1, 1, length, length, "cpu"), **options)
-        torch.testing.assert_close(compiled(x), expected)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if length == 20 else "fail_on_recompile"):
+            torch.testing.assert_close(compiled(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,12 @@
 
 from importlib.util import find_spec
 
+import pytest
+
 from tests.support.isolated import LOOPBACK, run_python
 
 PROCESSES = """
+import pytest
 import datetime, pytest, torch, torch.distributed as dist, torch.distributed.tensor.debug
 import torch_bsattn  # once, for all the processes
 
@@ -21,6 +24,7 @@ torch.multiprocessing.start_processes(process, nprocs={count}, start_method="for
 """
 
 
+@pytest.mark.newest_stack
 def test_on_several_processes(tmp_path):
     """Each process compiles its own shard's kernels, so only the stack that compiles faster takes four."""
     count = 4 if find_spec("torch_xla") else 2

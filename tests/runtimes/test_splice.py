@@ -74,6 +74,7 @@ def tpu_graph_hash(device="xla"):
         return torch_xla._XLAC._get_graph_hash(list(_transports.call(toy_kernels.forward, None, [x]))).hex()
 
 
+@pytest.mark.release
 def test_the_graph_hash_depends_on_neither_the_caller_nor_the_process():
     _transports.call(powers, None, [torch.ones(3).to("xla")])  # so that this process has a history
     first = tpu_graph_hash()

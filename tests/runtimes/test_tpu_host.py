@@ -58,6 +58,7 @@ def after_importing(*modules, flags=None):
 
 @pytest.mark.xla
 @pytest.mark.parametrize("order", ["torch_bsattn jax torch_xla", "torch_xla torch_bsattn"])
+@pytest.mark.release
 def test_torch_xla_gets_the_flags_that_it_would_have_had_without_us(order):
     flags = "--xla_tpu_scoped_vmem_limit_kib=65536"
     alone, _ = after_importing("torch_xla", flags=flags)

@@ -152,6 +152,7 @@ def test_a_function_is_traced_once_for_each_target_and_shape(device):
 
 @pytest.mark.default_stack
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+@pytest.mark.release
 def test_any_number_of_shapes_stays_well_under_the_limit_on_memory_maps():
     run_python(
         """
@@ -182,6 +183,7 @@ def test_any_number_of_shapes_stays_well_under_the_limit_on_memory_maps():
     )
 
 
+@pytest.mark.release
 def test_a_forked_worker_gets_its_result_or_is_told_to_spawn():
     run_python(
         """
@@ -240,6 +242,7 @@ def test_attention_shares_memory_with_jax_both_ways(kind, monkeypatch):
     assert {x.data_ptr() for x in gradients} <= written
 
 
+@pytest.mark.newest_stack
 def test_nothing_takes_the_chip_and_jax_can_still_have_it():
     run_python(
         """

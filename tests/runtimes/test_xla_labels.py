@@ -58,7 +58,9 @@ def test_the_remedy_for_a_sum_of_bools_gives_the_right_ids():
 
 
 test_under_use_bf16 = reported_one_by_one("tests/runtimes/bfloat16_cases.py", XLA_USE_BF16="1")
-test_under_downcast_bf16 = reported_one_by_one("tests/runtimes/bfloat16_cases.py", XLA_DOWNCAST_BF16="1")
+test_under_downcast_bf16 = pytest.mark.release(
+    reported_one_by_one("tests/runtimes/bfloat16_cases.py", XLA_DOWNCAST_BF16="1")
+)
 
 
 @pytest.mark.libtpu

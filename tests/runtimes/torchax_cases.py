@@ -95,6 +95,7 @@ def test_block_matmuls_match_the_cpu(differentiate):
     torch.testing.assert_close(differentiate(chain, tensors, [seed]), expected)
 
 
+@pytest.mark.release
 def test_a_module_with_views_a_shift_and_a_score_mod():
     packed, slopes = torch.randn(1, 64, 3, 2, 16), torch.tensor([0.1, 0.2])
 
@@ -127,6 +128,7 @@ def test_a_learned_table_and_a_learned_float_mask(differentiate):
 
 
 @both_ways
+@pytest.mark.release
 def test_dropout_has_one_pattern_forward_and_backward(differentiate):
     query, key, _ = inputs(q_len=32)
     identity = torch.eye(32)[None, None]
@@ -146,6 +148,7 @@ def test_no_keys():
 
 
 @both_ways
+@pytest.mark.release
 def test_a_mask_mod_with_captured_tensors_and_integer_arithmetic(differentiate):
     tensors, seed = inputs(q_len=160), torch.randn(1, 1, 160, 32)
 
@@ -161,6 +164,7 @@ def test_a_mask_mod_with_captured_tensors_and_integer_arithmetic(differentiate):
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.release
 def test_int64_in_a_mask_mod_under_jax_jit_and_vmap(x64):
     """torchax's accuracy mode turns JAX's 64-bit types on."""
     tensors = [torch.stack([x, -x]) for x in inputs(q_len=40)]
@@ -219,6 +223,7 @@ def test_a_jax_mesh(spec, collectives):
     assert all(x.sharding.is_equivalent_to(arrays[0].sharding, 4) for x in compiled(*arrays))
 
 
+@pytest.mark.release
 def test_a_jax_mesh_with_the_usual_names_and_arrays_on_no_device_yet():
     tensors, mask = inputs(2, 1, 160, width=8), masks.documents(IDS) & masks.causal()
     attend = interop.jax_view(lambda *x: bsa.block_sparse_attention(*x, mask, mesh=MESH))
@@ -228,6 +233,7 @@ def test_a_jax_mesh_with_the_usual_names_and_arrays_on_no_device_yet():
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas_tpu"])
+@pytest.mark.release
 def test_inside_a_users_shard_map(backend):
     """The key's one head is on every shard of the heads, whose gradients must add up."""
     tensors = [*inputs(2, 2, 160, width=8, kv_heads=1), torch.randn(2, 2, 160, 8)]
@@ -238,6 +244,7 @@ def test_inside_a_users_shard_map(backend):
     assert_is_the_whole_calls(step(*(x.numpy() for x in tensors)), tensors, mask)
 
 
+@pytest.mark.release
 def test_a_sharded_call_lowers_for_a_tpu(monkeypatch):
     monkeypatch.setattr("torch_bsattn._transports.torchax.target", lambda _: Target("tpu", CHIPS["v5e"]))
     spec = P("data", "sequence", None, None)

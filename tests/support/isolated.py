@@ -48,19 +48,24 @@ def reported_one_by_one(path, prelude="", arguments=(), **variables):
     functions = [node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.FunctionDef)]
 
     @functools.cache
-    def results():
+    def results(is_release):
+        chosen = ["-m", "not release"] if not is_release else [] if "--noconftest" in arguments else ["--release"]
         with tempfile.TemporaryDirectory() as folder:
-            command = ["-q", "--tb=short", f"--junitxml={folder}/results.xml", *arguments, path]
+            command = ["-q", "--tb=short", f"--junitxml={folder}/results.xml", *arguments, *chosen, path]
             try:
                 run_python(f"{prelude}\nimport pytest; pytest.main({command})", **variables)
             except AssertionError as crash:
                 return crash
             return list(ElementTree.parse(f"{folder}/results.xml").iter("testcase"))
 
-    @pytest.mark.parametrize("name", [function.name for function in functions if function.name.startswith("test_")])
-    def test(name):
-        assert isinstance(results(), list), f"the process died: {results()}"
-        cases = [case for case in results() if case.get("name").partition("[")[0] == name]
+    def marks(function):
+        return [pytest.mark.release] * ("pytest.mark.release" in map(ast.unparse, function.decorator_list))
+
+    @pytest.mark.parametrize("name", [pytest.param(x.name, marks=marks(x)) for x in functions if x.name[:5] == "test_"])
+    def test(name, request):
+        found = results(request.config.getoption("--release"))
+        assert isinstance(found, list), f"the process died: {found}"
+        cases = [case for case in found if case.get("name").partition("[")[0] == name]
         problems = [f"{case.get('name')}\n{part.text}" for case in cases for part in case if part.tag != "skipped"]
         assert cases, "it did not run"
         assert not problems, "\n".join(problems)

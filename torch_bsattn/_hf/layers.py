@@ -7,6 +7,7 @@ import inspect
 import threading
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _OTHER_SEQUENCE = ("key_value_states", "encoder_hidden_states", "cross_attention_states")
@@ -26,7 +27,7 @@ def watch(kind: Any) -> None:
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args)), **kwargs}  # noqa: B905 - dynamo
         has_other = any([isinstance(given.get(name), Tensor) for name in _OTHER_SEQUENCE])  # noqa: C419
-        if not has_other and not may_drop_mask and not hasattr(self, "indexer"):
+        if not (has_other and _said_to_be_cross(self) is None) and not may_drop_mask and not hasattr(self, "indexer"):
             return forward(self, *args, **kwargs)
         outer, _thread.layer = getattr(_thread, "layer", None), (self, has_other, given.get("attention_mask"))
         try:
@@ -50,9 +51,25 @@ def own_mask(layer: nn.Module) -> Any:
 
 def is_cross_attention(layer: nn.Module) -> bool:
     """transformers has no one way to say so. A class that serves both kinds is given the other sequence."""
+    if (said := _said_to_be_cross(layer)) is not None:
+        return said
+    if not hasattr(layer, "is_cross_attention") and _takes_another_sequence_unseen(type(layer)):
+        raise ValueError(
+            f"{type(layer).__name__} may be given another sequence, and runs outside any transformers model, so "
+            "nothing says whether this is self-attention; set its `is_cross_attention` to True or False."
+        )
+    return _noted(layer)[0]
+
+
+def _said_to_be_cross(layer: nn.Module) -> bool | None:
     if getattr(layer, "is_cross_attention", False) or "Cross" in type(layer).__name__:
         return True
-    return not getattr(layer, "is_causal", False) and getattr(layer, "is_decoder", True) and _noted(layer)[0]
+    return False if getattr(layer, "is_causal", False) or not getattr(layer, "is_decoder", True) else None
+
+
+@torch.compiler.assume_constant_result
+def _takes_another_sequence_unseen(kind: Any) -> bool:
+    return kind not in _watched and not inspect.signature(kind.forward).parameters.keys().isdisjoint(_OTHER_SEQUENCE)
 
 
 def own_scale(layer: nn.Module, query: Tensor) -> float:
