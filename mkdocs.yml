@@ -2,6 +2,7 @@ site_name: torch-bsattn
 theme: readthedocs
 nav:
   - index.md
+  - tutorial.md
   - interface.md
   - masks.md
   - chosen_keys.md

@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 
 import torch_bsattn as bsa
+from tests.support.isolated import run_python
 from tests.support.reference import dense_attention
 from torch_bsattn import masks
 
@@ -75,3 +76,22 @@ def test_flex_attention_takes_keys_and_values_of_another_dtype(dtypes):
     assert out.dtype == query.dtype
     exact, _ = dense_attention(query.double(), key.double(), value.double())
     assert (out - exact).abs().max() <= 2 * torch.finfo(out.dtype).eps * exact.abs().max()
+
+
+@pytest.mark.release
+def test_dynamo_is_left_alone_until_it_meets_a_mask_function():
+    run_python(
+        """
+        import torch
+        from torch._dynamo.variables import BuiltinVariable
+
+        before = BuiltinVariable._make_handler
+        import torch_bsattn as bsa
+
+        x = torch.ones(1, 1, 8, 8)
+        torch.compile(bsa.BlockSparseAttention(bsa.masks.causal()), backend="eager")(x, x, x)
+        assert BuiltinVariable._make_handler is before
+        torch.compile(bsa.BlockSparseAttention(score_mod=lambda s, *_: s + 1), backend="eager")(x, x, x)
+        assert BuiltinVariable._make_handler is not before
+        """
+    )
