@@ -26,6 +26,8 @@ def pad_to_multiple(x: Array, multiple: int, axis: int = -1, **mode: Any) -> Arr
 
 def element(array: Array, *indices: Array) -> Array:
     """At indices that are known to be in range."""
+    if hasattr(getattr(array, "aval", None), "inner_aval"):  # a kernel's reference
+        return array[indices]
     return jnp.asarray(array).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

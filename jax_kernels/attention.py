@@ -18,8 +18,8 @@ from jax_kernels.compose.contained import Contained
 from jax_kernels.compose.lists import WithLists
 from jax_kernels.compose.shards import OnEachShard, OnOneShard
 from jax_kernels.expr import block_maps, dropout, faults
-from jax_kernels.expr.nodes import SCORE, TRUE, Expr, apply
-from jax_kernels.expr.parse import ARGUMENTS, Reader
+from jax_kernels.expr.nodes import TRUE, Expr, apply
+from jax_kernels.expr.parse import Reader
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan import faulty, hidden
 from jax_kernels.plan.faulty import WithFaults
@@ -57,14 +57,11 @@ def pose(options: Options, target: Target, inputs: Inputs) -> Problem:
     mask = reader.read(options.mask)
     for side, extent in scope.extents.items():
         mask = apply("and", mask, apply("lt", Expr(side), extent))
-    score = SCORE
-    if options.softcap is not None:
-        score = apply("mul", apply("tanh", apply("mul", SCORE, 1 / options.softcap)), float(options.softcap))
     keep, keep_scale = TRUE, 1.0
     if options.dropout_p:
         keep = dropout.keep(options.dropout_p, inputs.seed, scope)
         keep_scale = 1 / (1 - options.dropout_p) if options.dropout_p < 1 else 0.0
-    modify = reader.read(options.score_mod, {**ARGUMENTS, "score": score})
+    modify = reader.read_score(options.score_mod, options.softcap)
     is_16_bit = inputs.query.dtype != jnp.float32
     terms = Terms(
         scale=width**-0.5 if options.scale is None else options.scale,
@@ -91,33 +88,46 @@ def _table_of(operand: Array, scope: Scope) -> int:
 
 def _backend_name(options: Options, target: Target, inputs: Inputs) -> str:
     head_bytes = max(inputs.key.shape[-1], inputs.value.shape[-1]) * inputs.key.dtype.itemsize
-    return "xla" if addressing.load(options.address).is_pool else backends.name(options.backend, target, head_bytes)
+    return backends.name(options.backend, target, head_bytes)
 
 
-def _retries(options: Options, problem: Problem) -> bool:
+def _retries(options: Options, problem: Problem, decodes: bool) -> bool:
     """A second pass takes room in the program, and in memory, even if it never runs.
 
-    So it is left out where no NaN can cross between sequences, or come from a key that nothing attends to: on a pool of
-    keys, and under a mask of positions alone that shows each key to its own query.
+    So it is left out where no NaN can cross between sequences, or come from a key that nothing attends to: in decoding
+    one sequence to an example, and under a mask of positions alone that shows each key to its own query.
     """
-    mask = problem.terms.mask
+    mask, scope = problem.terms.mask, problem.scope
     if options.retries is not None:
         return options.retries
-    return not problem.address.is_pool and not (mask.is_static and hidden.holds_on_the_diagonal(mask, problem.scope))
+    if decodes:
+        may_pack = any(node.is_pairwise and (node.op == "eq" or node.is_take) for node in mask.walk())
+        return may_pack and scope.q_len > 1 and not problem.address.is_pool
+    return not (mask.is_static and hidden.holds_on_the_diagonal(mask, scope))
 
 
-def _composed(options: Options, problem: Problem, inputs: Inputs) -> tuple[Backend, Problem, Inputs]:
+def _composed(options: Options, problem: Problem, inputs: Inputs, is_forward: bool) -> tuple[Backend, Problem, Inputs]:
     """The kernels inside all that the call needs, and the call in a form that they can read."""
     name = _backend_name(options, problem.target, inputs)
+    if problem.address.is_pool and not backends.attention(name).decodes(problem, inputs):
+        if options.backend != "auto":
+            raise ValueError(
+                f"the backend {name!r} reads pages of a multiple of 16 tokens, in bfloat16 or float32, with widths "
+                f"of a multiple of 16, if a tile of all heads fits on the chip, and got {inputs.key.dtype} "
+                f'{list(inputs.key.shape)}; pass backend="auto".'
+            )
+        name, problem = "xla", replace(problem, terms=replace(problem.terms, scales_first=False))
     kernels = backends.attention(name)
+    decodes = is_forward and kernels.decodes(problem, inputs)
     of_tiles: Backend = WithBiases(kernels)
     of_lists: Backend = WithBiases(backends.attention("xla"))
-    if not kernels.GATHERS:
+    if not kernels.GATHERS and not decodes:
         key, value = (problem.address(x, inputs.pages).in_order(x) for x in (inputs.key, inputs.value))
         of_tiles, inputs = InBands(of_tiles), inputs._replace(key=key, value=value)
         problem = replace(problem, address=Contiguous)
-    if _retries(options, problem):
-        of_tiles, of_lists = Contained(of_tiles, TILE if name == "pallas_tpu" else 1), Contained(of_lists, 1)
+    if _retries(options, problem, decodes):
+        stride = TILE if name == "pallas_tpu" and not decodes else 1
+        of_tiles, of_lists = Contained(of_tiles, stride), Contained(of_lists, 1)
     if options.shards is None:
         return WithFaults(WithLists(of_tiles, of_lists, is_xla=name == "xla")), problem, inputs
     block_maps.check(problem.terms.mask, problem.scope)
@@ -129,7 +139,7 @@ def forward(options: Options, target: Target, *arrays: Array) -> Results:
     inputs = records.unflatten(Inputs, options.slots, arrays)
     problem = pose(options, target, inputs)
     problem = replace(problem, faults=faulty.undecided(problem.faults, problem.scope))
-    backend, problem, inputs = _composed(options, problem, inputs)
+    backend, problem, inputs = _composed(options, problem, inputs, is_forward=True)
     out, *running = backend.forward(problem, inputs)
     return Results(out.astype(inputs.query.dtype), softmax.log_sum_exp(problem.terms, Running(*running)), *running)
 
@@ -139,7 +149,8 @@ def backward(options: Options, target: Target, *arrays: Array) -> list[Array]:
     inputs = records.unflatten(Inputs, options.slots, arrays)
     saved = records.unflatten(Saved, options.slots, arrays)
     cotangents = records.unflatten(Cotangents, options.slots, arrays)
-    backend, problem, inputs = _composed(options, replace(pose(options, target, inputs), faults=()), inputs)
+    problem = replace(pose(options, target, inputs), faults=())
+    backend, problem, inputs = _composed(options, problem, inputs, is_forward=False)
     gradients = backend.backward(problem, inputs, saved, cotangents)
     if inputs.sinks is not None:
         gradients = gradients._replace(sinks=_sink_gradient(problem.terms, inputs.sinks, saved, cotangents))

@@ -141,6 +141,35 @@ def _options() -> Iterator[Case]:
     )
 
 
+def _decode(
+    q_shape: Sequence[int], kv_shape: Sequence[int], mask: Any, dtype: torch.dtype = BF16, **options: Any
+) -> None:
+    query, key = torch.empty(q_shape, dtype=dtype), torch.empty(kv_shape, dtype=dtype)
+    bsa.block_sparse_attention(query, key, key, mask, enable_gqa=True, backend="pallas_tpu", **options)
+
+
+def _paged(tokens: int, heads: int, pool: Sequence[int], dtype: torch.dtype = BF16, **options: Any) -> None:
+    query, pages = torch.empty(tokens, heads, pool[3], dtype=dtype), torch.empty(pool, dtype=dtype)
+    options |= {
+        "backend": "pallas_tpu",
+        "seqused_k": torch.full((2,), tokens),
+        "block_table": torch.zeros(2, 64, dtype=torch.int32),
+    }
+    bsa.varlen_attn(query, pages, pages, torch.tensor([0, 1, tokens]), None, tokens, tokens, enable_gqa=True, **options)
+
+
+def _decoding() -> Iterator[Case]:
+    family, window, ends = "decoding", masks.sliding_window(left=1023), ["v4", EVERY_CHIP[-1]]
+    yield Case(family, "a window", partial(_decode, (2, 8, 1, 128), (2, 2, 4096, 128), window.shift(4095)))
+    table, options = torch.zeros(4, 2000), {"softcap": 30.0, "sinks": torch.zeros(4), "dropout_p": 0.1}
+    every = partial(_decode, (2, 4, 3, 64), (2, 1, 1000, 64), _flags(3, 1000), FP32, **options)
+    yield Case(family, "float32, 64 wide", partial(every, score_mod=lambda x, b, h, q, kv: x + table[h, q - kv]), ends)
+    family = "paged caches"
+    yield Case(family, "128 wide", partial(_paged, 2, 8, (64, 256, 2, 128), attn_mask=window))
+    yield Case(family, "three heads of 64", partial(_paged, 40, 9, (64, 16, 3, 64), window_size=(-1, 0)), ends)
+    yield Case(family, "float32, 256 wide", partial(_paged, 2, 2, (64, 64, 2, 256), FP32), ends)
+
+
 def _biases() -> Iterator[Case]:
     shapes = (2, 2, 100, 128), (2, 1, 200, 128)
     gate, of_query, of_key, of_distance = _learned(2), _learned(2, 100), _learned(2, 200), _learned(2, 201)
@@ -180,4 +209,4 @@ def _matmuls() -> Iterator[Case]:
     yield Case("matmuls", "16k", partial(_products, BF16, (16384, 16384), (512, 512), 16384, 102), ["v5e"])
 
 
-CASES = [case for group in (_masks, _long_keys, _options, _biases, _matmuls) for case in group()]
+CASES = [case for group in (_masks, _long_keys, _options, _decoding, _biases, _matmuls) for case in group()]

@@ -34,6 +34,9 @@ class Kernels(Backend, Protocol):
 
     GATHERS: bool  # it reads keys at any address, and biases by any index
 
+    def decodes(self, problem: Problem, inputs: Inputs) -> bool:
+        """Whether its forward reads this cache where it lies, and passes over each key that no query attends to."""
+
 
 @runtime_checkable
 class Matmuls(Protocol):

@@ -25,7 +25,7 @@ from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr.nodes import SCORE, TRUE, Expr, dependents, evaluate
 from jax_kernels.problem import Terms
 
-_LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
+LOWEST = float(np.finfo(np.float32).min)  # a finite maximum for a row with no key yet: -inf - -inf is NaN
 _WIDEST_SCALE = 2.0**32  # that a sink is divided by, with no risk of overflow
 
 Leaf = Callable[..., Array]  # a tile's positions and features, as `nodes.evaluate` asks for them
@@ -48,7 +48,7 @@ def _log_of_base(terms: Terms) -> float:
     return math.log(2) if terms.in_base_2 else 1.0
 
 
-def _unit(terms: Terms) -> float:
+def unit(terms: Terms) -> float:
     """The score that a logit of 1 stands for."""
     if not _is_plain(terms):
         return 1.0
@@ -61,7 +61,7 @@ def _times(x: Array, factor: float) -> Array:
 
 def ratio(terms: Terms, difference: Array) -> Array:
     """Of two weights, from the difference of their logits."""
-    exponent = _times(difference, _unit(terms) / _log_of_base(terms))
+    exponent = _times(difference, unit(terms) / _log_of_base(terms))
     if terms.in_base_2:
         return jnp.exp2(exponent)
     return refined.exp(exponent) if terms.has_rough_functions else jnp.exp(exponent)
@@ -78,16 +78,20 @@ class Running(NamedTuple):
 def begin(terms: Terms, sink: Array) -> Running:
     """The state before any key, with a sink of this score; -inf for none."""
     row_sum = jnp.where(sink == -jnp.inf, 0.0, 1.0).astype(jnp.float32)
-    return Running(jnp.maximum(sink / _unit(terms), _LOWEST), row_sum)
+    return Running(jnp.maximum(sink / unit(terms), LOWEST), row_sum)
 
 
 def advance(
-    terms: Terms, state: Running, logits: Array, axis: int, maximum: Callable[..., Array] = jnp.max
-) -> tuple[Running, Array, Array]:
-    """Takes in a tile: (the new state, the tile's weights, the factor for what was accumulated before)."""
+    terms: Terms, state: Running, logits: Array, axis: int, maximum: Callable[..., Array] = jnp.max,
+    spread: Callable[[Array, Array], Array] = lambda statistic, over: statistic,
+) -> tuple[Running, Array, Array]:  # fmt: skip
+    """Takes in a tile: (the new state, the tile's weights, the factor for what was accumulated before).
+
+    `spread` is for a state that does not broadcast over the tile by itself.
+    """
     row_max = jnp.maximum(state.row_max, maximum(logits, axis, keepdims=True))
     decay = ratio(terms, state.row_max - row_max)
-    weights = ratio(terms, logits - row_max)
+    weights = ratio(terms, logits - spread(row_max, logits))
     return Running(row_max, decay * state.row_sum + weights.sum(axis, keepdims=True)), weights, decay
 
 
@@ -100,7 +104,7 @@ def normaliser(row_sum: Array) -> Array:
 def log_sum_exp(terms: Terms, state: Running) -> Array:
     """Of the scores, as a natural logarithm; -inf for a row with no key."""
     log = refined.log if terms.has_rough_functions else jnp.log
-    return jnp.where(state.row_sum == 0, -jnp.inf, state.row_max * _unit(terms) + log(state.row_sum))
+    return jnp.where(state.row_sum == 0, -jnp.inf, state.row_max * unit(terms) + log(state.row_sum))
 
 
 def sink_weight(terms: Terms, state: Running, sink: Array) -> Array:
@@ -143,7 +147,7 @@ def _where(allowed: Array | None, values: Array, otherwise: float) -> Array:
 def logits(terms: Terms, leaf: Leaf, products: Array, allowed: Array | None) -> Array:
     """From query-key products. `allowed` is the tile's mask, or None for a full tile."""
     if _is_plain(terms):
-        return _where(allowed, _times(products, terms.scale / _unit(terms)), -jnp.inf)
+        return _where(allowed, _times(products, terms.scale / unit(terms)), -jnp.inf)
     return _where(allowed, _modified(terms, leaf, {SCORE: products * terms.scale}), -jnp.inf)
 
 

@@ -36,6 +36,10 @@ class Kind:
         """A pair's row and column."""
         raise NotImplementedError
 
+    def pairs(self, table: Array, q_len: int) -> Array:
+        """[B or 1, H or 1, q_len, kv_len], for a few queries. It gathers nothing."""
+        return table
+
     def window(self, tiles: Array) -> Array:
         """From [..., queries, keys] to [..., rows, columns]."""
         raise NotImplementedError
@@ -80,6 +84,10 @@ class _ByDistance(Kind):
 
     def place(self, q: Any, kv: Any, kv_len: int) -> tuple[Any, Any]:
         return 0, q - kv + (kv_len - 1)
+
+    def pairs(self, table: Array, q_len: int) -> Array:
+        kv_len = table.shape[2] - q_len + 1
+        return jnp.stack([table[:, :, q : q + kv_len] for q in range(q_len)], 2)[..., ::-1]
 
     def window(self, tiles: Array) -> Array:
         return sums.by_diagonal(tiles)[..., None, :]

@@ -17,7 +17,7 @@ from jax_kernels.backends import Backend
 from jax_kernels.compose.merge import merged, summed
 from jax_kernels.compose.view import View
 from jax_kernels.expr import block_maps
-from jax_kernels.expr.nodes import FALSE, KV, TRUE, Expr, H, apply, rewrite
+from jax_kernels.expr.nodes import FALSE, KV, TRUE, Expr, apply, rewrite
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.planner import TILE
 from jax_kernels.problem import Lists, Problem
@@ -89,20 +89,10 @@ def _lists_of_queries(mask: Expr, scope: Scope) -> list[Expr]:
     ]
 
 
-def _heads_on_a_list(take: Expr, scope: Scope) -> int:
-    """How many consecutive ones surely share it."""
-
-    def run(index: Expr) -> int:
-        is_grouped = index.op == "floordiv" and index.args[0] == H and index.args[1].op == "int"
-        return index.args[1].value if is_grouped else 1 if "h" in index.reads else scope.heads
-
-    return math.gcd(scope.heads, *map(run, take.args[:-1]))
-
-
 def _choice(take: Expr, scope: Scope, kv_heads: int) -> _Choice:
     """The costs are those of one query in one head, under a uniform choice."""
     indices, block_size = scope.listed[take.value]
-    group, count = math.gcd(_heads_on_a_list(take, scope), scope.heads // kv_heads), indices.shape[-1]
+    group, count = math.gcd(scope.heads_alike(*take.args[:-1]), scope.heads // kv_heads), indices.shape[-1]
     by_query = count * block_size * (_PAIR + _KEY_MOVE / group)
     fetches = min(scope.kv_len / scope.q_len, count * block_size) * _KEY_MOVE / group
     by_block = count * (block_size * _PAIR + _QUERY_MOVE) + fetches

@@ -15,7 +15,7 @@ from jax_kernels.expr.nodes import CONSTANTS, Expr, apply, rewrite
 from jax_kernels.expr.scope import Scope
 
 # Made from a position in fewer cycles than it takes to fetch a feature.
-_CHEAP = {"q", "kv", "add", "sub", "lt", "le", "gt", "ge", "and", "or", "not", *CONSTANTS}
+CHEAP = {"q", "kv", "add", "sub", "lt", "le", "gt", "ge", "and", "or", "not", *CONSTANTS}
 
 
 class Feature(NamedTuple):
@@ -39,7 +39,7 @@ class Cut:
 
 
 def is_hoisted(node: Expr) -> bool:
-    return not node.is_pairwise and any(part.op not in _CHEAP for part in node.walk())
+    return not node.is_pairwise and any(part.op not in CHEAP for part in node.walk())
 
 
 def count(expr: Expr) -> int:

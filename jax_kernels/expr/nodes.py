@@ -262,11 +262,14 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "sqrt": _named("sqrt"),
     "pow": _named("power"),
     "floor": _named("floor"),
-    **{name: lambda xp, *args, name=name: special.FUNCTIONS[name](*args) for name in special.FUNCTIONS},
-    "is_negative": lambda xp, x: special.is_negative(x),
+    "within": lambda xp, x, low, high: x,  # a promise, for `ranges`
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
-    "within": lambda xp, x, low, high: x,  # a promise, for `ranges`
+}
+IN_NUMPY = frozenset(OPERATIONS)  # the others call JAX, whatever they are given
+OPERATIONS |= {
+    **{name: lambda xp, *args, name=name: special.FUNCTIONS[name](*args) for name in special.FUNCTIONS},
+    "is_negative": lambda xp, x: special.is_negative(x),
     "learned": lambda xp, x: x,  # a take whose table needs a gradient
     "with_slope": lambda xp, value, carrier: _with_slope(lax.stop_gradient(value), carrier),
     "flat_with": lambda xp, *args: _flat_with(*args),

@@ -72,6 +72,13 @@ class Reader:
         """It may hold "checked" nodes, which are for `faults`."""
         return self._read(json.loads(source), _Context(arguments, 0, []))
 
+    def read_score(self, source: str, softcap: float | None) -> Expr:
+        """A `score_mod`, of the capped score."""
+        if softcap is None:
+            return self.read(source)
+        capped = apply("mul", apply("tanh", apply("mul", SCORE, 1 / softcap)), float(softcap))
+        return self.read(source, {**ARGUMENTS, "score": capped})
+
     def _read(self, node: Any, context: _Context, negated: bool = False) -> Expr:
         """Negations sink to the leaves, so that a query outside a bounded mask stays empty under `~`."""
         match node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -17,6 +18,12 @@ from jax_kernels.expr.typed import HALVES
 def _widened(elements: Array) -> Array:
     """A table may hold 16-bit floats, and an expression cannot."""
     return elements.astype(np.float32) if elements.dtype in HALVES else elements
+
+
+def _in_blocks(index: Expr) -> tuple[Expr, int]:
+    """(x, n) if it is `x // n`, or else (itself, 1)."""
+    is_divided = index.op == "floordiv" and index.args[1].op == "int" and index.args[1].value > 0
+    return (index.args[0], index.args[1].value) if is_divided else (index, 1)
 
 
 class BlockLists(NamedTuple):
@@ -54,6 +61,11 @@ class Scope:
         """How many examples and heads the expressions tell apart."""
         reads = frozenset().union(*(expr.reads for expr in exprs))
         return self.batch if "b" in reads else 1, self.heads if "h" in reads else 1
+
+    def heads_alike(self, *exprs: Expr) -> int:
+        """How many consecutive heads the expressions surely cannot tell apart."""
+        readers = [node for expr in exprs for node in expr.walk() if H in node.args] + [H] * (H in exprs)
+        return math.gcd(self.heads, *(_in_blocks(node)[1] for node in readers))
 
     def take(self, node: Expr, *indices: Array) -> Array:
         table = self.tables[node.value]
@@ -102,13 +114,18 @@ class Scope:
         return jnp.broadcast_to(self.at(expr, positions, known), (batch, heads, len(rows), self.kv_len))
 
     def _view(self, node: Expr, sizes: Mapping[str, int]) -> Array | None:
-        """A take at bare positions as a slice of its table, since a TPU gathers one element at a time."""
-        table = self.tables[node.value]
-        axes = [index.op for index in node.args if index.op != "int"]
+        """A take at positions or their blocks as a slice of its table, since a TPU gathers one element at a time."""
+        table, indices = self.tables[node.value], list(map(_in_blocks, node.args))
+        axes = [index.op for index, _ in indices if index.op != "int"]
         if axes != [axis for axis in sizes if axis in axes]:
             return None
-        pairs = list(zip(node.args, table.shape, strict=True))
-        if any(index.op != "int" and size < sizes[index.op] for index, size in pairs):
-            return None
-        where = tuple(min(max(i.value, 0), n - 1) if i.op == "int" else slice(sizes[i.op]) for i, n in pairs)
-        return _widened(table[where]).reshape([size if axis in axes else 1 for axis, size in sizes.items()])
+        for axis, ((index, block), size) in reversed(list(enumerate(zip(indices, table.shape, strict=True)))):
+            before = (slice(None),) * axis
+            if index.op == "int":
+                table = table[(*before, min(max(index.value // block, 0), size - 1))]
+            elif size * block < (length := sizes[index.op]) or block > length:
+                return None
+            else:
+                table = table[(*before, slice(-(-length // block)))]
+                table = table.repeat(block, axis)[(*before, slice(length))] if block > 1 else table
+        return _widened(table).reshape([size if axis in axes else 1 for axis, size in sizes.items()])

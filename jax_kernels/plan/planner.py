@@ -90,27 +90,33 @@ def _plan_in_graph(classifier: Classifier, chunk_tiles: int, target: Target) -> 
     full_count = full.sum(-1, dtype=jnp.int32)
     count = full_count + partial.sum(-1, dtype=jnp.int32)
     start = jnp.arange(count.size, dtype=jnp.int32).reshape(count.shape) * chunk_tiles
-    compact = _compact_by_bits if target.platform == "tpu" else _compact_by_scatter
-    tiles = compact(full.reshape(-1, chunk_tiles), partial.reshape(-1, chunk_tiles))
+    tiles = compacted(target, full.reshape(-1, chunk_tiles), partial.reshape(-1, chunk_tiles))
     return Schedule(tiles.reshape(-1), start, full_count, count, chunk_tiles)
 
 
-def _compact_by_scatter(full: Array, partial: Array) -> Array:
-    """From flags [lists, width] to the numbers of each list's full tiles, then its partial ones, then zeros."""
-    lists, width = full.shape
-    fulls, partials = (jnp.cumsum(kind, axis=1, dtype=jnp.int32) for kind in (full, partial))
-    slot = jnp.where(full, fulls - 1, jnp.where(partial, fulls[:, -1:] + partials - 1, width))
+def compacted(target: Target, *kinds: Array) -> Array:
+    """From flags [lists, width] to the numbers of each list's tiles of the first kind, then the next, then zeros."""
+    return _compact_by_bits(*kinds) if target.platform == "tpu" else _compact_by_scatter(*kinds)
+
+
+def _compact_by_scatter(*kinds: Array) -> Array:
+    lists, width = kinds[0].shape
+    slot: Array = width
+    before: Array = -1
+    for kind in kinds:
+        ranks = before + jnp.cumsum(kind, axis=1, dtype=jnp.int32)
+        slot, before = jnp.where(kind, ranks, slot), ranks[:, -1:]
     owner, tile = jnp.indices((lists, width), jnp.int32)
     return jnp.zeros_like(slot).at[owner, slot].set(tile, mode="drop")
 
 
-def _compact_by_bits(full: Array, partial: Array) -> Array:
-    """The same for a TPU, which scatters one element at a time: slot n takes the nth set bit of packed flags.
+def _compact_by_bits(*kinds: Array) -> Array:
+    """For a TPU, which scatters one element at a time: slot n takes the nth set bit of packed flags.
 
     The lists are on the last axis throughout, so that no step crosses lanes.
     """
-    lists, width = full.shape
-    flags = jnp.concatenate([pad_to_multiple(kind.T, _WORD, 0) for kind in (full, partial)])
+    lists, width = kinds[0].shape
+    flags = jnp.concatenate([pad_to_multiple(kind.T, _WORD, 0) for kind in kinds])
     bits = flags.reshape(-1, _WORD, lists).astype(jnp.int32) << jnp.arange(_WORD, dtype=jnp.int32)[:, None]
     words = bits.sum(1, keepdims=True, dtype=jnp.int32)  # [words, 1, lists]
     counts, number = lax.population_count(words), jnp.arange(len(words), dtype=jnp.int32)[:, None, None]
@@ -118,7 +124,7 @@ def _compact_by_bits(full: Array, partial: Array) -> Array:
 
     ranks = jnp.arange(width, dtype=jnp.int32)[:, None] - before  # of each slot's bit, were it in that word
     holds = (ranks >= 0) & (ranks < counts)
-    first_tile = number % (len(words) // 2) * _WORD
+    first_tile = number % (len(words) // len(kinds)) * _WORD
     word, place = (jnp.where(holds, x, 0).sum(0, dtype=jnp.int32) for x in (words, first_tile + ranks))
     rank = place & (_WORD - 1)
     tile, is_used = place - rank, word != 0

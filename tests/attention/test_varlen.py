@@ -50,7 +50,10 @@ def by_sequence(rule, make_score_mod=None, lengths=(Q_LENGTHS, KV_LENGTHS)):
                 options = {"allowed": rule(b, q + ahead, kv), "modify": make_score_mod and modify}
                 out, lse = dense_attention(*(x.transpose(0, 1)[None] for x in three), **options)
             else:
-                out, lse = query.new_zeros(1, H, q.numel(), 4), query.new_full((1, H, q.numel()), -torch.inf)
+                out, lse = (
+                    query.new_zeros(1, H, q.numel(), value.shape[2]),
+                    query.new_full((1, H, q.numel()), -torch.inf),
+                )
             outs.append(out[0].transpose(0, 1)), lses.append(lse[0])
         return torch.cat(outs), torch.cat(lses, 1)
 
@@ -62,18 +65,18 @@ def packed(query, key, value, lengths=(Q_LENGTHS, KV_LENGTHS), **options):
     return bsa.varlen_attn(query, key, value, *ends, *map(max, lengths), enable_gqa=True, return_aux=LSE, **options)
 
 
-def into_pages(key, value, kv_lengths, width=14):
+def into_pages(key, value, kv_lengths, width=14, page=PAGE):
     """The pages are shuffled. Unused slots hold NaN, and unused places of the table -1."""
     order = torch.randperm(len(kv_lengths) * width).view(-1, width)
-    caches = [torch.full((order.numel(), PAGE, *x.shape[1:]), torch.nan, dtype=x.dtype) for x in (key, value)]
-    slots = torch.cat([order[b, (at := torch.arange(n)) // PAGE] * PAGE + at % PAGE for b, n in enumerate(kv_lengths)])
+    caches = [torch.full((order.numel(), page, *x.shape[1:]), torch.nan, dtype=x.dtype) for x in (key, value)]
+    slots = torch.cat([order[b, (at := torch.arange(n)) // page] * page + at % page for b, n in enumerate(kv_lengths)])
     for cache, tokens in zip(caches, (key, value), strict=True):
         cache.flatten(0, 1)[slots] = tokens.cpu()
-    return *caches, order.masked_fill(torch.arange(width) * PAGE >= torch.tensor(kv_lengths)[:, None], -1).int()
+    return *caches, order.masked_fill(torch.arange(width) * page >= torch.tensor(kv_lengths)[:, None], -1).int()
 
 
-def paged(query, key, value, lengths=(Q_LENGTHS, KV_LENGTHS), attend=bsa.varlen_attn, **options):
-    tensors = *into_pages(key, value, lengths[1]), torch.tensor(lengths[1]), offsets(lengths[0])
+def paged(query, key, value, lengths=(Q_LENGTHS, KV_LENGTHS), attend=bsa.varlen_attn, width=14, **options):
+    tensors = *into_pages(key, value, lengths[1], width), torch.tensor(lengths[1]), offsets(lengths[0])
     key, value, table, used, ends = (x.to(query.device) for x in tensors)
     options |= {"seqused_k": used, "block_table": table, "enable_gqa": True, "return_aux": LSE}
     return attend(query, key, value, ends, None, *map(max, lengths), **options)
@@ -207,9 +210,7 @@ def test_the_longest_lengths_may_be_tensors():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_cache_is_never_copied(request, dtype):
-    if dtype == torch.bfloat16 and jax.__version__ == "0.7.1":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="its XLA:CPU widens an array before it gathers"))
+def test_the_cache_is_never_copied(dtype):
     cache = torch.empty(4096, PAGE, 2, 72, dtype=dtype)
     options = {"seqused_k": torch.tensor([900, 30]), "block_table": torch.arange(128).view(2, 64), "enable_gqa": True}
     with recorded(Target("cpu")) as calls:
@@ -241,14 +242,12 @@ REFUSED = [
     ({"max_q": 4}, ValueError, "max_q is 4 but a sequence has 5"),
     ({"seqused_k": torch.tensor([4, 5])}, ValueError, "4 for sequence 0, which has room for 3"),
     ({"window_size": (-2, 0)}, ValueError, "window_size is -2"),
-    ({"num_splits": 1}, ValueError, "promises the same bits"),
     ({"return_aux": True}, TypeError, "AuxRequest"),
     ({"attn_mask": masks.documents(torch.arange(4))}, ValueError, "covers 4 positions but max_k is 5"),
     ({"attn_mask": masks.key_padding(torch.ones(3, 5).bool())}, ValueError, "there are 2 sequences"),
     (PAGED | {"seqused_k": None}, ValueError, "without seqused_k"),
     (PAGED | {"key": X}, ValueError, "pages, page size"),
-    (PAGED | {"seqused_k": torch.tensor([17, 20])}, ValueError, r"block_table\[0, 1\] is -1"),
-    (PAGED | {"backend": "pallas_tpu"}, ValueError, "cannot read a paged cache"),
+    (PAGED | {"block_table": torch.tensor([[0, -1], [2, 3]])}, ValueError, r"block_table\[1, 1\] is 3"),
 ]
 
 

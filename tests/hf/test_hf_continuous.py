@@ -40,6 +40,25 @@ def test_a_pattern_sees_true_positions_where_a_sliding_layer_has_dropped_keys():
     assert [result.generated_tokens for result in batched(model)] == singly(model) != singly(build("gemma2", "eager"))
 
 
+@pytest.mark.parametrize("pads", [False, True])
+def test_single_tokens_read_the_pages_in_place_and_a_tpus_steps_have_few_shapes(pads, monkeypatch):
+    from torch_bsattn._hf import continuous
+
+    bsa.hf.register(masks.sliding_window(left=5) | masks.global_tokens(2), name="pattern")
+    model, on_pages, paged, shapes = build("llama", "pattern"), continuous.on_pages, [], set()
+    expected = singly(model)
+    monkeypatch.setattr(continuous, "on_pages", lambda *args: paged.append(1) or on_pages(*args))
+    monkeypatch.setattr(continuous, "COMPILES_EACH_SHAPE", ["cpu"] * pads)
+
+    def note(_, args, kwargs):
+        shapes.add((kwargs["input_ids"].shape[1], len(kwargs.get("read_index", [[]])[0])))
+
+    model.model.register_forward_pre_hook(note, with_kwargs=True)
+    assert [result.generated_tokens for result in batched(model)] == expected
+    assert paged
+    assert (len(shapes) <= 6) == pads, shapes
+
+
 def test_other_names_are_still_transformers_to_judge():
     model = build("llama", "flex_attention")
     with pytest.raises(ValueError, match="not supported for continuous batching"):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from jax_kernels.limits import MAX_LENGTH
-from torch_bsattn import _checks, masks
+from torch_bsattn import _checks, _compat, masks
 from torch_bsattn._geometry import packed, paged, sequences
-from torch_bsattn._geometry.call import Settings
+from torch_bsattn._geometry.call import Arranged, Settings
 from torch_bsattn._geometry.sequences import Sequences
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.conversions import AnyMask, as_mask, intersect
@@ -20,6 +20,7 @@ from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._operator import entry
 
 _Size = int | Tensor
+_FIXED_RUN_BITS = 4  # short runs, since most of a paged call's sequences have one query
 
 
 class _Request(Protocol):
@@ -95,34 +96,53 @@ def varlen_attn(
         seqused_k: integers [N]; only so many of each sequence's keys count, and the others may hold anything.
         block_table: integers [N, pages of a sequence], the pages that hold its keys. It needs `seqused_k`, and the call
             then has no gradient.
-        num_splits: ignored, but for 1, which raises, because torch promises with it that a sequence's bits do not
-            depend on the others.
+        num_splits: with 1, the bits of a sequence's output do not depend on the other sequences. Others are ignored.
         attn_mask: a `Mask`, a `BlockMask` or a bool tensor. Its tensors have N examples or 1, and cover `max_k`.
+            They may instead have `max_q` rows, one for each new token.
         softcap: as in `block_sparse_attention`.
         sinks: likewise.
         score_mod: likewise.
         dropout_p: likewise.
-        backend: likewise. Only "xla" reads a paged cache, so "auto" takes that one on every device.
+        backend: likewise.
 
     Returns:
         The output [Tq, H, Dv], or (output, lse), where lse is float32 [H, Tq]. A query with no key gives 0.
     """
     wants_lse = _wants_lse(return_aux)
-    if num_splits is not None and _checks.integer("num_splits", num_splits) == 1:
-        raise ValueError(
-            "num_splits=1 promises the same bits for a sequence whatever else is in the batch, but here the order of "
-            "its sums depends on its place; pass None, or give each sequence a call of its own."
-        )
+    is_fixed = num_splits is not None and _checks.integer("num_splits", num_splits) == 1
     _check_ranks(query, key, value, is_paged=block_table is not None)
     given = sequences.checked(query, key, cu_seq_q, cu_seq_k, max_q, max_k, seqused_k, block_table)
     mask = intersect(as_mask(attn_mask), _window(window_size))
     mask = None if mask is None else _routed(mask, given, query)
-    if block_table is None:
-        call, restore = packed.arrange(query, key, value, given, mask, enable_gqa)
+    settings = Settings(dropout_p, scale, softcap, sinks, score_mod, backend)
+    if block_table is not None:
+        bits = _FIXED_RUN_BITS if is_fixed else None
+        out, lse = _results(paged.arrange(query, key, value, given, mask, enable_gqa, sinks, bits), settings)
+    elif is_fixed and key.shape[0] and not dropout_p:
+        out, lse = _in_a_fixed_order(query, key, value, given, mask, enable_gqa, settings)
     else:
-        call, restore = paged.arrange(query, key, value, given, mask, enable_gqa, sinks)
-    out, lse = restore(entry.attend(call, Settings(dropout_p, scale, softcap, sinks, score_mod, backend)))
+        out, lse = _results(packed.arrange(query, key, value, given, mask, enable_gqa), settings)
     return (out, lse) if wants_lse else out
+
+
+def _results(arranged: Arranged, settings: Settings) -> tuple[Tensor, Tensor]:
+    call, restore = arranged
+    return restore(entry.attend(call, settings))
+
+
+def _in_a_fixed_order(
+    query: Tensor, key: Tensor, value: Tensor, given: Sequences, mask: Mask | None, enable_gqa: bool, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """Each sequence is summed from its own first key on, as in a paged cache. The gradients are the packed call's."""
+    with torch.no_grad():
+        pages = packed.as_pages(key, value, given)
+        out, lse = _results(paged.arrange(query, *pages, mask, enable_gqa, settings.sinks, paged.TILE_BITS), settings)
+    may_learn = _checks.needs_gradient(query, key, value, settings.sinks) or _compat.is_exporting()
+    if not may_learn and not (settings.score_mod is not None and torch.is_grad_enabled()):
+        return out, lse
+    carriers = _results(packed.arrange(query, key, value, given, mask, enable_gqa), settings)
+    zeros = [torch.where(x.isinf(), 0, x - x.detach()) for x in carriers]
+    return out + zeros[0], lse + zeros[1]
 
 
 def _routed(mask: Mask, given: Sequences, query: Tensor) -> Mask:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from jax_kernels.arrays import ceil_div
+from jax_kernels.plan.planner import TILE
 from jax_kernels.records import Results
 from torch_bsattn._geometry.call import Arranged, Call
 from torch_bsattn._geometry.packing import Positions, packing, same_sequence
+from torch_bsattn._geometry.paged import TILE_BITS
 from torch_bsattn._geometry.sequences import Sequences
 from torch_bsattn._mask.conversions import intersect
 from torch_bsattn._mask.mask import Mask
@@ -25,5 +28,20 @@ def arrange(
     def restore(results: Results) -> tuple[Tensor, Tensor]:
         return queries.spoilt(given.is_broken, results.out[0].transpose(0, 1).contiguous(), results.lse[0])
 
-    mask = intersect(same_sequence(queries, keys), positions.mask(mask))
+    mask = intersect(same_sequence(queries, keys), positions.mask(mask, given.own_rows(mask, queries.sequence[None])))
     return Call(query, key, value, mask, enable_gqa, positions=positions), restore
+
+
+def as_pages(key: Tensor, value: Tensor, given: Sequences) -> tuple[Tensor, Tensor, Sequences]:
+    """A copy of the keys and the values as a paged cache, in which each sequence starts on a tile."""
+    tokens, count, device = key.shape[0], given.kv_starts.shape[0], key.device
+    page_counts = torch.bitwise_right_shift(given.kv_lengths.long() + (TILE - 1), TILE_BITS).int()
+    firsts, total = page_counts.cumsum(0, dtype=torch.int32).int() - page_counts, (tokens + count * (TILE - 1)) // TILE
+    pages = packing(firsts, page_counts, total)
+    rows = (given.kv_starts[pages.sequence] + pages.position * TILE)[:, None] + torch.arange(TILE, device=device)
+    longest = 1 << (given.max_k - 1).bit_length() if given.max_k else tokens  # a few shapes serve every max_k
+    table = firsts[:, None] + torch.arange(ceil_div(longest, TILE), dtype=torch.int32, device=device)
+    is_broken = given.kv_lengths > table.shape[1] * TILE
+    is_broken = is_broken if given.is_broken is None else is_broken | given.is_broken
+    paged = Sequences(*given[:4], table.clamp(max=total - 1), given.max_q, given.max_k, is_broken)
+    return key[rows.clamp(0, tokens - 1)], value[rows.clamp(0, tokens - 1)], paged

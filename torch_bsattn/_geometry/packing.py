@@ -75,14 +75,15 @@ class Positions(NamedTuple):
         surplus = None if surplus is None else surplus[queries.sequence][None]
         return Positions(numbers, queries.position[None], keys.position[None], surplus, count, longest)
 
-    def mask(self, mask: Mask | None) -> Mask | None:
-        """It is bounded as under `Mask.shift`."""
+    def mask(self, mask: Mask | None, rows: Tensor | None = None) -> Mask | None:
+        """It is bounded as under `Mask.shift`. `rows` is the surplus for tensors that have a row for each query."""
         if mask is None:
             return None
         if syntax.depends_on_length(mask._source):
             raise ValueError(f"bigbird depends on the length, and the sequences have many; pass another mask, {PAD}")
-        operands = tuple([self._fitted(operand) for operand in mask._operands])
-        return Mask(mask._label, *self.moved(syntax.apply("bounded", mask._source), operands), mask._depth + 1)
+        operands = tuple([self._fitted(operand, has_own_rows=rows is not None) for operand in mask._operands])
+        own = self if rows is None else Positions(self.sequences, self.q, self.kv, rows, self.sequence_count, None)
+        return Mask(mask._label, *own.moved(syntax.apply("bounded", mask._source), operands), mask._depth + 1)
 
     def moved(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
         tables = [*self.sequences, self.q, self.kv, *([] if self.surplus is None else [self.surplus])]
@@ -91,8 +92,8 @@ class Positions(NamedTuple):
         source = syntax.moved(syntax.numbered_from(len(tables), source), *moves)
         return source, (*[Operand(x, "positions", ("batch", "any")[: x.dim()], "positions") for x in tables], *operands)
 
-    def _fitted(self, operand: Operand) -> Operand:
-        for extent in extents_of(operand):
+    def _fitted(self, operand: Operand, has_own_rows: bool) -> Operand:
+        for extent in extents_of(operand, of_keys_only=has_own_rows):
             if self.longest is None:
                 raise ValueError(
                     f"{operand.name} is made for one length, and jagged tensors have many; pass a mask of positions "
@@ -101,7 +102,7 @@ class Positions(NamedTuple):
             if statically_known_true(extent < self.longest):  # else the call finds a read past its end
                 raise ValueError(
                     f"{operand.name} covers {extent} positions but max_k is {self.longest}; build the mask for the "
-                    "positions within the longest sequence, from its first key to its last."
+                    "positions within the longest sequence, from its first key to its last, or with max_q rows."
                 )
         for axis, size in zip(operand.axes, operand.tensor.shape):  # noqa: B905 - dynamo
             if axis == "batch" and size != 1 and size != self.sequence_count:

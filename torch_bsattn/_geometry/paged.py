@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.plan.faulty import QUIET
 from jax_kernels.records import Results
 from torch_bsattn import _checks
@@ -20,23 +21,27 @@ from torch_bsattn._mask.conversions import intersect
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._mask.operands import Operand
 
-_LONGEST_RUN_BITS = 7  # a tile
+TILE_BITS = 7
+_MOST_ELEMENTS = 1 << 17  # of a run's queries in all heads, which a TPU keeps in VMEM
+_FEWEST_FIXED_KEYS = 1024  # a backend sums the keys of a narrower table in another way
 
 
 def arrange(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    given: Sequences,
-    mask: Mask | None,
-    enable_gqa: bool,
-    sinks: Tensor | None,
-) -> Arranged:
+    query: Tensor, key: Tensor, value: Tensor, given: Sequences, mask: Mask | None, enable_gqa: bool,
+    sinks: Tensor | None, fixed_bits: int | None = None,
+) -> Arranged:  # fmt: skip
+    """With `fixed_bits`, a run has 2 to that power of queries, and its sums do not depend on the other sequences."""
     assert given.pages is not None
-    tokens, count = query.shape[0], given.q_starts.shape[0]
+    tokens, count, table = query.shape[0], given.q_starts.shape[0], given.pages
     bits = 0  # the runs are no longer than the mean sequence, so their padding is less than the queries
-    while bits < _LONGEST_RUN_BITS and count * (2 << bits) <= tokens:
+    while (
+        bits < (fixed_bits or TILE_BITS) and query.shape[1] * max(query.shape[2], 128) * (2 << bits) <= _MOST_ELEMENTS
+    ):
+        if fixed_bits is None and count * (2 << bits) > tokens:
+            break
         bits += 1
+    if fixed_bits is not None and (missing := ceil_div(_FEWEST_FIXED_KEYS, key.shape[1]) - table.shape[1]) > 0:
+        table = torch.nn.functional.pad(table, (0, missing))
     size = 1 << bits
     run_counts = torch.bitwise_right_shift(given.q_lengths.long() + (size - 1), bits).int()  # torch_xla's `//` rounds
     first_runs = run_counts.cumsum(0, dtype=torch.int32).int() - run_counts
@@ -49,10 +54,12 @@ def arrange(
     positions = Positions(
         (sequence[:, None], sequence[:, None]), *offsets, given.surplus()[sequence][:, None], count, given.max_k
     )
-    pages, present = given.pages[sequence], _below(left, given.kv_lengths[sequence])
-    is_unread = not _checks.is_readable(given.pages, given.kv_lengths)
-    if is_unread:
-        present &= _in_the_cache(pages, given.kv_lengths[sequence], key.shape[1])
+    pages, present = table[sequence], _below(left, given.kv_lengths[sequence])
+    starts = torch.arange(table.shape[1], dtype=torch.int32, device=table.device) * key.shape[1]
+    is_missing = (table < 0) & (starts < given.kv_lengths[:, None])
+    may_miss = not _checks.is_readable(is_missing) or bool(is_missing.any())
+    if may_miss:
+        present &= _in_the_cache(is_missing[sequence], key.shape[1])
 
     def restore(results: Results) -> tuple[Tensor, Tensor]:
         queries, is_broken = packing(given.q_starts, given.q_lengths, tokens), given.is_broken
@@ -60,20 +67,24 @@ def arrange(
         out, lse = results.out.transpose(1, 2).flatten(0, 1)[slot], results.lse.transpose(0, 1).flatten(1)[:, slot]
         no_keys = -torch.inf if sinks is None else sinks.float()[:, None]
         out, lse = torch.where(queries.is_used[:, None, None], out, 0), torch.where(queries.is_used, lse, no_keys)
-        if is_unread:
+        if may_miss:
             misses = (results.row_sum == QUIET).flatten(1).any(1) & runs.is_used
             lacks_a_page = torch.zeros_like(first_runs).index_add(0, sequence.long(), misses.int()) > 0
+            if _checks.is_readable(lacks_a_page) and lacks_a_page.any():
+                raise ValueError(
+                    f"sequence {int(lacks_a_page.nonzero()[0])} attends to a key whose page in block_table is -1; free "
+                    "only the pages that the mask hides from all of a sequence's queries."
+                )
             is_broken = lacks_a_page if is_broken is None else is_broken | lacks_a_page
         return queries.spoilt(is_broken, out, lse)
 
-    in_runs, mask = query[rows.clamp(0, max(tokens - 1, 0))].transpose(1, 2), intersect(present, positions.mask(mask))
+    in_runs = query[rows.clamp(0, max(tokens - 1, 0))].transpose(1, 2)
+    mask = intersect(present, positions.mask(mask, given.own_rows(mask, sequence[:, None])))
     return Call(in_runs, key, value, mask, enable_gqa, positions=positions, pages=pages.clamp(min=0)), restore
 
 
-def _in_the_cache(pages: Tensor, keys: Tensor, page_size: int) -> Mask:
+def _in_the_cache(is_missing: Tensor, page_size: int) -> Mask:
     """All pairs, but undefined for a key whose page is missing. That is harmless if no query attends to it."""
-    starts = torch.arange(pages.shape[1], dtype=torch.int32, device=pages.device) * page_size
-    is_missing = (pages < 0) & (starts < keys[:, None])
     of_key = syntax.take(0, syntax.B, syntax.apply("floordiv", syntax.KV, _checks.integer("the page size", page_size)))
     operands = (
         Operand(is_missing, "block_table", ("batch", "any")),

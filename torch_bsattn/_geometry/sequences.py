@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.limits import MAX_LENGTH
 from torch_bsattn import _checks
 from torch_bsattn._checks import is_readable
+from torch_bsattn._mask.mask import Mask
+from torch_bsattn._mask.operands import Operand, rows_of
 from torch_bsattn._transports.labels import as_int64
 
 
@@ -26,11 +29,30 @@ class Sequences(NamedTuple):
     kv_starts: Tensor  # 0 in a paged cache
     kv_lengths: Tensor
     pages: Tensor | None  # [N, pages of a sequence], with -1 for one that is not in the cache
-    max_k: int  # 0 if the host cannot read it
+    max_q: int  # 0 if the host cannot read it
+    max_k: int  # likewise
     is_broken: Tensor | None  # bool; None if every value was checked
 
     def surplus(self) -> Tensor:
         return (self.q_lengths - self.kv_lengths).clamp(min=0)
+
+    def own_rows(self, mask: Mask | None, sequence: Tensor) -> Tensor | None:
+        """For `Positions.mask`, if the mask's tensors have `max_q` rows, one for each new token, as a tree's have."""
+        if mask is None:
+            return None
+        found = [_has_rows(x, self.max_q, self.max_k) for x in mask._operands if rows_of(x) is not None]
+        if any(found) and not all(found):
+            raise ValueError(
+                "one of the mask's tensors has a row for each new token, and another one for each position; give them "
+                "all the same rows."
+            )
+        return (self.q_lengths - self.kv_lengths)[sequence] if any(found) else None
+
+
+def _has_rows(operand: Operand, max_q: int, max_k: int) -> bool:
+    rows = ceil_div(max_q, operand.block_size[0])
+    is_short = 0 < rows < ceil_div(max_k, operand.block_size[0])
+    return is_short and "both" not in operand.axes and statically_known_true(rows_of(operand) == rows)
 
 
 def checked(
@@ -76,7 +98,7 @@ def checked(
     ]
     unread = [flag.to(query.device) for flag in flags if flag is not None]
     is_broken = torch.stack(unread).any(0) if unread else None
-    return Sequences(q_starts, q_lengths, kv_starts, kv_lengths, pages, most_keys or 0, is_broken)
+    return Sequences(q_starts, q_lengths, kv_starts, kv_lengths, pages, most_queries or 0, most_keys or 0, is_broken)
 
 
 def _longest(name: str, claimed: int | Tensor) -> int | None:
@@ -141,10 +163,10 @@ def _pages(table: Tensor, lengths: Tensor, key: Tensor) -> Tensor:
     count, size = key.shape[:2]
     if is_readable(table, lengths):
         is_used = torch.arange(table.shape[1]) * size < lengths[:, None]
-        if (is_wrong := is_used & ((table < 0) | (table >= count))).any():
+        if (is_wrong := is_used & ((table < -1) | (table >= count))).any():
             number, place = is_wrong.nonzero()[0].tolist()
             raise ValueError(
                 f"block_table[{number}, {place}] is {int(table[number, place])}, and the sequence uses that page; "
-                f"pass one of the cache's pages, from 0 to {count - 1}."
+                f"pass one of the cache's pages, from 0 to {count - 1}, or -1 for one that the mask hides."
             )
     return table.masked_fill((table < 0) | (table >= count), -1).int()

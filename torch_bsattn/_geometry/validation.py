@@ -96,9 +96,7 @@ def check_bias_dtype(name: str, bias: Tensor, query: Tensor) -> None:
         raise TypeError(f"{name} has dtype {bias.dtype} but query has {query.dtype}; convert it to {remedy}.")
 
 
-def check_paged(backend: str, placement: str) -> None:
-    if backend not in ("auto", "xla"):
-        raise ValueError(f'the backend {backend!r} cannot read a paged cache; pass backend="auto" or "xla".')
+def check_paged(placement: str) -> None:
     if placement:
         raise ValueError("a paged cache cannot be sharded under SPMD; give each chip a process and a cache of its own.")
 

@@ -54,7 +54,22 @@ class Implementation:
     ) -> tuple[Tensor, None]:
         """The function of transformers' `AttentionInterface`: ([B, Lq, H, Dv], no weights)."""
         refusals.check_arguments(arguments)
-        choice, given = chosen.split(module, query, key, attention_mask, arguments)
+        scale = layers.own_scale(module, query) if scaling is None else scaling
+        settings, factor = Settings(dropout, scale, softcap, s_aux, **self.options), None
+        if arguments.get("k_cache") is not None:
+            call, restore = continuous.on_pages(module, self.patterns.of(module), query, key, value, s_aux, arguments)
+            out, lse = restore(entry.attend(call, settings))
+        else:
+            call, factor = self._call(module, query, key, value, attention_mask, arguments)
+            out, lse = entry.attend(call, settings)[:2]
+        out = out if sinks is None else _with_sinks(out, lse, sinks)
+        return refusals.applied(factor, out).transpose(1, 2).contiguous(), None
+
+    def _call(
+        self, module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, given: Any, arguments: dict[str, Any]
+    ) -> tuple[Call, Tensor | None]:
+        """With the factor of `refusals.of_rows`."""
+        choice, given = chosen.split(module, query, key, given, arguments)
         mask: Mask | None
         if continuous.is_step(arguments):
             mask = continuous.mask_of_step(module, self.patterns.of(module), query, key, arguments)
@@ -64,11 +79,7 @@ class Implementation:
             pattern = None if is_cross else self.patterns.of(module)
             mask, added, factor = _mask_and_bias(module, pattern, query, key, given, is_cross, arguments)
         biases = _biases({"position_bias": arguments.get("position_bias"), "attention_mask": added}, query)
-        scale = layers.own_scale(module, query) if scaling is None else scaling
-        call = Call(query, key, value, intersect(choice, mask), True, biases)
-        results = entry.attend(call, Settings(dropout, scale, softcap, s_aux, **self.options))
-        out = results.out if sinks is None else _with_sinks(results.out, results.lse, sinks)
-        return refusals.applied(factor, out).transpose(1, 2).contiguous(), None
+        return Call(query, key, value, intersect(choice, mask), True, biases), factor
 
 
 def _biases(given: dict[str, Any], query: Tensor) -> tuple[tuple[str, Tensor], ...]:

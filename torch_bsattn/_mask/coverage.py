@@ -16,10 +16,15 @@ _SHORT = (
 _FAR = f"the mask is shifted by more than {MAX_SHIFT}; pass a q_offset between -{MAX_SHIFT} and {MAX_SHIFT}."
 
 
-@functools.lru_cache(256)
 def with_checks(source: str, shapes: tuple[Sequence[int], ...], kv_len: int) -> str:
     """A tensor that covers every key needs none: a query past its end is no token, and attends to nothing."""
+    if kv_len > 1 and all(size == 1 or size >= kv_len for shape in shapes for size in shape):  # so a cache may grow
+        shapes, kv_len = tuple(tuple(min(size, 2) for size in shape) for shape in shapes), 2
+    return _with_checks(source, shapes, kv_len)
 
+
+@functools.lru_cache(256)
+def _with_checks(source: str, shapes: tuple[Sequence[int], ...], kv_len: int) -> str:
     def of_read(read: TableRead, moves: Sequence[Move]) -> tuple[str, str] | None:
         size = shapes[read.operand][read.axis]
         is_unbounded = read.side == "q" and any(move.side == "b" for move in moves)  # in packed sequences, it is one

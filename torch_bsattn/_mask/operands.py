@@ -48,13 +48,24 @@ class Operand(NamedTuple):
         return Operand(tensor, self.name, self.axes, self.conversion, self.block_size, shifted, self.lengths)
 
 
-def extents_of(operand: Operand) -> list[int]:
+def extents_of(operand: Operand, of_keys_only: bool = False) -> list[int]:
     """How many tokens it covers, along each axis that says."""
-    return [
-        size * operand.block_size[_TOKEN_AXES[axis]]
-        for axis, size in zip(operand.axes, operand.tensor.shape)  # noqa: B905 - dynamo
-        if axis in _TOKEN_AXES and not (axis.endswith("?") and size == 1)
-    ] + list(operand.lengths or ())
+    return (
+        [
+            size * operand.block_size[_TOKEN_AXES[axis]]
+            for axis, size in zip(operand.axes, operand.tensor.shape)  # noqa: B905 - dynamo
+            if axis in _TOKEN_AXES and not (axis.endswith("?") and size == 1) and _TOKEN_AXES[axis] >= of_keys_only
+        ]
+        + list(operand.lengths or ())[int(of_keys_only) :]
+    )
+
+
+def rows_of(operand: Operand) -> int | None:
+    """Its size along the queries, unless it has no such axis."""
+    for axis, size in zip(operand.axes, operand.tensor.shape):  # noqa: B905 - dynamo
+        if axis in ("q", "both") or (axis == "q?" and size != 1):
+            return size
+    return None
 
 
 def of_any_length(operand: Operand, is_of_any_batch: bool = False) -> Operand:

@@ -19,7 +19,7 @@ from torch_bsattn._mask.conversions import from_bias, intersect
 from torch_bsattn._mask.flex import record
 from torch_bsattn._mask.mask import Mask
 from torch_bsattn._mask.operands import Operand, Sizes, mark_bools, prepare
-from torch_bsattn._operator import operators, seeds
+from torch_bsattn._operator import on_host, operators, seeds
 from torch_bsattn._operator.autograd import Attention
 from torch_bsattn._transports import custom_ops
 
@@ -38,7 +38,7 @@ def attend(call: Call, settings: Settings) -> Results:
     _checks.backend(settings.backend)
     placement, batch_shards = meshes.place(settings.mesh, settings.partition_spec, query, seen[0])
     if pages is not None:
-        validation.check_paged(settings.backend, placement)
+        validation.check_paged(placement)
     if batch_shards > 1 and key.shape[0] != sizes.batch:
         key, value = key.expand(sizes.batch, -1, -1, -1), value.expand(sizes.batch, -1, -1, -1)
     if sinks is not None:
@@ -54,9 +54,12 @@ def attend(call: Call, settings: Settings) -> Results:
     seed = seeds.draw(device) if numbers[2] else None
     slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, pages, tuple(operands)))
     score, placement = syntax.numbered_from(len(of_mask), score), placement or division.placement
-    static = tuple(operators.Static(slots, source, score, *numbers, settings.backend, placement, mark_bools(operands)))
+    backend, has_backward = settings.backend, needs_gradient(*tensors)
+    if backend == "auto" and device.type == "cpu" and not has_backward and not _compat.is_exporting():
+        backend = on_host.BACKEND
+    static = tuple(operators.Static(slots, source, score, *numbers, backend, placement, mark_bools(operands)))
     tensors = _distinct(tensors)
-    if torch.compiler.is_dynamo_compiling() and not needs_gradient(*tensors):
+    if torch.compiler.is_dynamo_compiling() and not has_backward:
         # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
         return division.results(Results(*Attention.forward(static, *tensors)))
     return division.results(Results(*custom_ops.apply(Attention, device, static, *tensors)))

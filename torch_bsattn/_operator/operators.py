@@ -21,6 +21,7 @@ from torch_bsattn._geometry import buckets
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
 from torch_bsattn._mask.operands import Sizes, with_bools
+from torch_bsattn._operator import in_place, on_host
 from torch_bsattn._transports import custom_ops, labels
 
 
@@ -51,7 +52,8 @@ _SCHEMA = (
 def _lowered(static: Static, inputs: Inputs) -> tuple[attention.Options, Inputs, lowering.Lowered]:
     """With any mask_mod and score_mod as plain source and tables."""
     address, shards = "contiguous" if inputs.pages is None else "paged", read_shards(static.placement)
-    options = attention.Options("", "", "", *static[3:7], shards, address=address)
+    backend = "auto" if static.backend == on_host.BACKEND else static.backend
+    options = attention.Options("", "", "", *static[3:6], backend, shards, address=address)
     operands, sizes = with_bools(inputs.operands, static.bools), Sizes(*options.sizes(inputs))
     lowered = lowering.lower_with_gradients(static[1:3], operands, static.learned, sizes, inputs.query.device)
     options = options._replace(mask=lowered.sources[0], score_mod=lowered.sources[1], learned=lowered.learned)
@@ -72,11 +74,7 @@ def _run(kernel: Callable[..., Any], options: attention.Options, inputs: Inputs,
 
 def _carry(kernel: Callable[..., Any], options: attention.Options, inputs: Inputs, *others: Any) -> list[Tensor]:
     """Hands the records to a transport."""
-    query = inputs.query
-    if query.is_cpu and options.backend in ("auto", "xla") and options.address == "contiguous":
-        key, value = inputs.key.transpose(1, 2), inputs.value.transpose(1, 2)
-        if key.is_contiguous() and value.is_contiguous() and not inputs.key.is_contiguous():  # read where they lie
-            options, inputs = options._replace(address="packed"), inputs._replace(key=key, value=value)
+    query, (options, inputs) = inputs.query, in_place.addressed(options, inputs)
     slots, tensors = records.flatten(inputs, *others)
     options, devices = options._replace(slots=slots), options.shards.devices if options.shards else None
     stored = labels.stored_dtype(query)
@@ -110,6 +108,8 @@ def forward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     inputs = records.unflatten(Inputs, static.slots, tensors)
     if inputs.query.numel() and inputs.key.numel():
         options, inputs, _ = _lowered(static, inputs)
+        if static.backend == on_host.BACKEND and (results := on_host.attend(options, inputs)):
+            return list(results)
         padded = buckets.padded(options, inputs)
         return list(padded.results(Results(*_run(attention.forward, options, padded.inputs))))
     results = Results(*(blank.zero_() for blank in _blank_results(tensors, static.slots)))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_bsattn import masks
 from torch_bsattn._calls.matmul import block_sparse_matmul
 from torch_bsattn._calls.sdpa import block_sparse_attention
+from torch_bsattn._calls.varlen import varlen_attn
 
 Attend = Callable[..., Tensor]
 _LENGTH, _DROPOUT = 300, 0.2
@@ -133,6 +134,30 @@ def _long_keys(device: str) -> Trial:
     return attention(shapes=[(1, 1, length, 64) for length in (128, 66_000, 66_000)])  # past any chip's chunk
 
 
+def _decoding(device: str) -> Trial:
+    kv, shapes = torch.arange(1000), [(2, 8, 2, 64), (2, 2, 1000, 64), (2, 2, 1000, 64)]
+    distance = torch.tensor([[998], [999]]) - kv
+    return attention(masks.sliding_window(left=400).shift(998), (distance >= 0) & (distance <= 400), shapes=shapes)
+
+
+def _paged(device: str) -> Trial:
+    """It has no gradient of its own, so the output's is that of plain attention."""
+    table, ends = torch.arange(12).view(2, 6).flip(1).to(device), torch.arange(3).to(device)
+
+    def dense(query: Tensor, *pools: Tensor) -> Tensor:
+        key, value = (x.view(2, 6, 16, 2, 128).flip(1).flatten(1, 2)[:, :90].transpose(1, 2) for x in pools)
+        return (_weights(lambda x: x, query[:, :, None], key) @ value)[:, :, 0]
+
+    def ours(*leaves: Tensor) -> Tensor:
+        options: Any = {"seqused_k": torch.full_like(ends[1:], 90), "block_table": table}
+        query, key, value = (x.detach() for x in leaves)
+        carrier = dense(*leaves)
+        return varlen_attn(query, key, value, ends, None, 1, 90, **options) + (carrier - carrier.detach())
+
+    leaves = _random(query=(2, 2, 128), key=(12, 16, 2, 128), value=(12, 16, 2, 128))
+    return Trial(leaves, (2, 2, 128), ours, lambda _: dense)
+
+
 def _wide_heads(device: str) -> Trial:
     return attention(shapes=[(2, 2, 200, 576), (1, 1, 200, 576), (1, 1, 200, 512)])
 
@@ -172,6 +197,8 @@ FAMILIES = {
     "score functions": Family("calls with score_mod or softcap", _score_function, torch.float32),
     "dropout and sink logits": Family("calls with dropout_p or sinks", _dropout),
     "long keys": Family("calls with more keys than the chip's VMEM holds", _long_keys, torch.float32),
+    "decoding": Family("calls with up to 32 queries on 512 keys or more", _decoding),
+    "paged caches": Family("calls of varlen_attn with block_table or num_splits=1", _paged),
     "wide heads": Family("calls with heads wider than 256, or with keys that a batch shares", _wide_heads),
     "biases by token": Family("calls whose score_mod learns a value for each head or token", _by_token, torch.float32),
     "biases by distance": Family("calls whose score_mod reads a table by distance", _by_distance, torch.float32),

@@ -21,6 +21,7 @@ JAX_DTYPES = {
     torch.float16: jnp.float16,
     torch.float32: jnp.float32,
     torch.int32: jnp.int32,
+    torch.int16: jnp.int16,
     torch.int8: jnp.int8,
     torch.uint8: jnp.uint8,
     torch.bool: jnp.bool_,

@@ -7,6 +7,7 @@ one element, so it needs no atomics and gives the same bits on every run.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_kernels.addressing import Address
 from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.gpu import biases
-from jax_kernels.backends.gpu.launch import Span, read, side_for, vectors, whole, write
+from jax_kernels.backends.gpu.launch import Span, gathered, read, side_for, vectors, whole, write
 from jax_kernels.backends.gpu.walk import Program, Step, Walk
 from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.problem import Problem
@@ -27,14 +29,32 @@ from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 GATHERS = False  # it could, but not add up a gradient by any index without atomics
 
 
+def decodes(problem: Problem, inputs: Inputs) -> bool:
+    return problem.address.is_pool and max(inputs.key.size, inputs.value.size) < 2**31  # its offsets are int32
+
+
 def forward(problem: Problem, inputs: Inputs) -> Saved:
     query, key, value = inputs.query, inputs.key, inputs.value
     arrays = {"query": query, "key": key, "value": value} | ({} if inputs.sinks is None else {"sinks": inputs.sinks})
     statistic = jax.ShapeDtypeStruct(query.shape[:3], jnp.float32)
     out = jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), problem.result_dtype(query))
     outputs = Saved(out, statistic, statistic)
+    address_of = functools.partial(problem.address, key)
+    if problem.address.is_pool:
+        arrays |= {
+            "pages": inputs.pages,
+            "key": key.reshape(-1, key.shape[3]),
+            "value": value.reshape(-1, value.shape[3]),
+        }
+        key, value = (
+            jax.ShapeDtypeStruct((*address_of(inputs.pages).shape, x.shape[3]), x.dtype) for x in (key, value)
+        )
     walk = Walk(problem, "forward", "q", key, value)
-    return Saved(*walk.run(_forward_kernel, arrays, outputs._asdict(), key.shape[3] + value.shape[3]))
+    return Saved(
+        *walk.run(
+            functools.partial(_forward_kernel, address_of), arrays, outputs._asdict(), key.shape[3] + value.shape[3]
+        )
+    )
 
 
 def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
@@ -59,14 +79,22 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
     return Gradients(d_query, d_key, d_value, operands=d_tables)
 
 
-def _forward_kernel(program: Program, refs: SimpleNamespace) -> None:
+def _forward_kernel(address_of: Callable[[Any], Address], program: Program, refs: SimpleNamespace) -> None:
     terms, own = program.terms, (program.example, program.head, program.tokens)
     kv_head = lax.div(program.head, np.int32(program.group))
     query = vectors(refs.query, *own)
 
+    def fetch(tokens: Span) -> list[Array]:
+        if not hasattr(refs, "pages"):
+            return [vectors(ref, program.example, kv_head, tokens) for ref in (refs.key, refs.value)]
+        address = address_of(refs.pages)
+        slots = jnp.minimum(tokens.indices(0, 2), address.shape[2] - 1)
+        rows = address.rows(program.example * address.shape[1] + kv_head, slots)
+        exists = tokens.indices(0, 2) < address.shape[2]
+        return [gathered(ref, rows, exists) for ref in (refs.key, refs.value)]
+
     def accumulate(step: Step, state: tuple[Running, Array]) -> tuple[Running, Array]:
-        running, total = state
-        key, value = (vectors(ref, program.example, kv_head, step.tokens) for ref in (refs.key, refs.value))
+        (running, total), (key, value) = state, fetch(step.tokens)
         logits = softmax.logits(terms, step.leaf, matmul(query, key, (1, 1)), step.allowed)
         running, weights, decay = softmax.advance(terms, running, logits, axis=1)
         (weights,) = softmax.dropped(terms, step.leaf, weights)

@@ -69,6 +69,12 @@ def vectors(ref: Any, example: Array, head: Array, tokens: Span) -> Array:
     return read(ref, example if ref.shape[0] > 1 else 0, head, tokens, whole(ref.shape[3]))
 
 
+def gathered(ref: Any, rows: Array, exists: Array) -> Array:
+    """[tokens, width] of an [all, D] array, at `rows` of [tokens, 1], with zeros for what does not exist."""
+    columns = whole(ref.shape[1]).indices(1, 2)
+    return jnp.where(exists & (columns < ref.shape[1]), ref[rows, jnp.minimum(columns, ref.shape[1] - 1)], 0)
+
+
 def write(ref: Any, tile: Array, *where: Any) -> None:
     index, inside = _access(ref, where)
     if inside is None:

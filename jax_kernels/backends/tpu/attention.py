@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
 from jax_kernels.backends.tpu import backward as backward_kernel
-from jax_kernels.backends.tpu import cost
+from jax_kernels.backends.tpu import cost, decode
 from jax_kernels.backends.tpu import forward as forward_kernel
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.tiling import CELL, Workload
@@ -18,9 +18,12 @@ from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
 GATHERS = False
+decodes = decode.serves
 
 
 def forward(problem: Problem, inputs: Inputs) -> Saved:
+    if decodes(problem, inputs):
+        return decode.forward(problem, inputs)
     launch = prepare(problem, inputs, is_backward=False)
     out, row_max, row_sum = forward_kernel.forward(launch, _blocked_inputs(inputs, launch))
     batch, heads, q_len, _ = inputs.query.shape

@@ -48,7 +48,7 @@ class Tables(NamedTuple):
 def needs(mask: Expr, scope: Scope, q_tile: int) -> Needs:
     if lookups.is_irregular(mask, scope):
         return Needs(mask, {}, bits=True)
-    mask = _without_whole_tiles(mask, scope, q_tile)
+    mask = without_whole_tiles(mask, scope, q_tile)
     spans = {node: _spans(node, scope, CELL) for node in mask.walk() if lookups.is_lookup(node, scope)}
     if any(math.prod(span) > _MOST_WORDS * WORD for span in spans.values()):
         return Needs(mask, {}, bits=True)
@@ -75,10 +75,10 @@ def build(mask: Expr, scope: Scope, q_tile: int) -> Tables:
     return Tables(rewrite(wanted.mask, readers.get), xp.stack(xp.broadcast_arrays(*words), axis=3), None)
 
 
-def _without_whole_tiles(mask: Expr, scope: Scope, q_tile: int) -> Expr:
+def without_whole_tiles(mask: Expr, scope: Scope, q_tile: int) -> Expr:
     """A required map whose blocks are made of whole tiles holds in every tile that is scheduled."""
     if mask.op == "and":
-        return apply("and", *(_without_whole_tiles(arg, scope, q_tile) for arg in mask.args))
+        return apply("and", *(without_whole_tiles(arg, scope, q_tile) for arg in mask.args))
     return TRUE if lookups.is_lookup(mask, scope) and _spans(mask, scope, q_tile) == (1, 1) else mask
 
 

@@ -22,6 +22,10 @@ GATHERS = True
 _FOLDS = 8
 
 
+def decodes(problem: Problem, inputs: Inputs) -> bool:
+    return problem.address.is_pool
+
+
 def _folded_max(logits: Array, axis: int, keepdims: bool) -> Array:
     """Folds the keys first, since XLA:CPU vectorises a select and not a reduction. A NaN may get lost here,
     and still reaches the result through its own weight."""

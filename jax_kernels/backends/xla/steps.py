@@ -83,7 +83,10 @@ class Step:
 
     def read(self, array: Array) -> Array:
         rows = self.address.rows(self.heads, self.slots)
-        return element(array, rows.reshape(-1)).reshape(*rows.shape, -1).astype(jnp.float32)
+        found = element(array, rows.reshape(-1)).reshape(*rows.shape, -1)
+        if found.dtype == np.int16:  # the bits of a pool in bfloat16, which XLA:CPU would widen whole
+            return lax.bitcast_convert_type(found.astype(jnp.int32) << 16, jnp.float32)
+        return found.astype(jnp.float32)
 
     def read_visible(self, array: Array) -> Array:
         """With zeros for the keys that no query attends to."""

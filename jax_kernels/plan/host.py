@@ -1,0 +1,148 @@
+"""A few queries' attention, planned and weighed in NumPy. Nothing is compiled, so a cache may grow at every call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_kernels.arrays import Array
+from jax_kernels.backends import softmax
+from jax_kernels.expr import faults, ranges
+from jax_kernels.expr.nodes import IN_NUMPY, KV, OPERATIONS, SCORE, Expr
+from jax_kernels.expr.parse import Reader
+from jax_kernels.expr.ranges import Interval
+from jax_kernels.expr.scope import BlockLists, Scope
+from jax_kernels.plan.planner import TILE
+from jax_kernels.problem import Terms
+
+_FEW_KEYS = 4096  # up to here it is quicker to try every key than to rule tiles out first
+
+
+class _AnyLength(Reader):
+    """It is given only the operands' forms, and makes no map of the blocks that one lists."""
+
+    def _build(self, table: Any) -> Array:
+        if isinstance(table, int):
+            return self._operands[table]
+        lists = self._operands[table[1]]
+        self._scope.listed[len(self._scope.tables)] = BlockLists(lists, table[2])
+        return jax.ShapeDtypeStruct((*lists.shape[:-1], 2), bool)
+
+
+class _HostScope(Scope):
+    def take(self, node: Expr, *indices: Array) -> Array:
+        table, is_listed = self.tables[node.value], node.value in self.listed
+        clamped = [np.minimum(np.maximum(i, 0), n - 1) for i, n in zip(indices, table.shape, strict=True)]
+        if not is_listed:
+            return table[tuple(clamped)]
+        return (table[tuple(clamped[:-1])] == np.asarray(indices[-1])[..., None]).any(-1)
+
+
+class _Parsed(NamedTuple):
+    mask: Expr
+    modify: Expr
+    faults: list[faults.Fault]
+    operands: list[int]  # of each table; -1 is the call's sizes
+    listed: dict[int, BlockLists]
+
+
+@functools.lru_cache(256)
+def _parsed(sources: tuple[str, str], softcap: float | None, heads: int, forms: tuple[Any, ...]) -> _Parsed | None:
+    scope, operands = Scope(0, heads, 0, 0), [jax.ShapeDtypeStruct(*form) for form in forms]
+    sizes = jax.ShapeDtypeStruct((2 + sum(x.ndim for x in operands),), np.int32)
+    reader = _AnyLength(scope, operands, sizes)
+    mask, modify = reader.read(sources[0]), reader.read_score(sources[1], softcap)
+    if any(node.op in OPERATIONS and node.op not in IN_NUMPY for expr in (mask, modify) for node in expr.walk()):
+        return None
+    tables = [scope.listed[n].indices if n in scope.listed else table for n, table in enumerate(scope.tables)]
+    numbers = [next((n for n, x in enumerate(operands) if x is table), -1) for table in tables]
+    return _Parsed(
+        faults.unchecked(mask), faults.unchecked(modify), faults.found_in(mask, modify), numbers, scope.listed
+    )
+
+
+class Kept(NamedTuple):
+    """The keys that some query attends to. A stretch that holds few others is read whole, where it lies."""
+
+    keys: slice | Annotated[np.ndarray, "B|1 Hkv|1 n"]
+    allowed: Annotated[np.ndarray, "B|1 H|1 Lq|1 n"]
+    modify: Expr
+    scope: Scope
+    positions: dict[str, np.ndarray]
+
+    def weigh(self, products: np.ndarray, scale: float, sinks: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        """From [B, H, Lq, n] to (the weights, lse, row_max, row_sum), the last two as the xla backend keeps them."""
+        unit = softmax.unit(Terms(scale, modify=self.modify))
+        with np.errstate(all="ignore"):
+            scores = products * np.float32(scale / unit)
+            if self.modify != SCORE:
+                scores = np.broadcast_to(self.scope.at(self.modify, self.positions, {SCORE: scores}, np), scores.shape)
+            logits, first = np.where(self.allowed, scores, -np.inf), -np.inf if sinks is None else sinks[:, None] / unit
+            row_max = np.maximum(logits.max(3, initial=softmax.LOWEST), first)
+            weights = np.exp((logits - row_max[..., None]) * unit)
+            row_sum = weights.sum(3) + np.exp((first - row_max) * unit)
+            weights /= np.maximum(row_sum, 1)[..., None]  # which is 1 or more, or else there is no key
+            return weights, row_max * unit + np.log(row_sum), row_max, row_sum
+
+
+def kept(
+    sources: tuple[str, str], softcap: float | None, sizes: tuple[int, ...], operands: Sequence[np.ndarray]
+) -> Kept | None:
+    """`sizes` are the batch, the heads, the queries, the keys and the key heads. None leaves the call to a backend."""
+    return _kept(sources, softcap, sizes, *[(x.tobytes(), x.shape, x.dtype) for x in operands])
+
+
+@functools.lru_cache(4)  # a model's layers ask the same, one after another
+def _kept(sources: tuple[str, str], softcap: float | None, sizes: tuple[int, ...], *stored: Any) -> Kept | None:
+    batch, heads, q_len, kv_len, kv_heads = sizes
+    forms = tuple((tuple(min(size, 2) for size in shape), dtype) for _, shape, dtype in stored)
+    if (parsed := _parsed(sources, softcap, heads, forms)) is None:
+        return None
+    arrays = [np.frombuffer(data, dtype).reshape(shape) for data, shape, dtype in stored]
+    arrays.append(np.array([q_len, kv_len, *(size for x in arrays for size in x.shape)], np.int32))
+    scope = _HostScope(
+        batch, heads, q_len, kv_len, [arrays[number] for number in parsed.operands], listed=parsed.listed
+    )
+    at = dict(zip(("b", "h", "q"), np.indices((batch, heads, q_len, 1), np.int32, sparse=True), strict=False))
+
+    def pairs(expr: Expr) -> tuple[np.ndarray, np.ndarray]:
+        """(some keys, the expression's values for them). It is false for all others."""
+        kv = np.arange(kv_len, dtype=np.int32) if kv_len <= _FEW_KEYS else _candidates(expr, scope, at)
+        return kv, scope.at(expr, at | {"kv": kv}, xp=np) & np.ones((1, 1, 1, len(kv)), bool)
+
+    kv, allowed = pairs(parsed.mask)
+    if not allowed.any() or any(pairs(fault.pairs)[1].any() for fault in parsed.faults):
+        return None
+    seen: Array = allowed.reshape(len(allowed), min(allowed.shape[1], kv_heads), -1, len(kv)).any(2)
+    counts, (first, last) = seen.sum(2, keepdims=True), np.flatnonzero(seen.any((0, 1)))[[0, -1]]
+    keys: Any = slice(kv[first], kv[last] + 1)
+    if 2 * (most := counts.max()) > keys.stop - keys.start:
+        whole = np.zeros((*allowed.shape[:3], keys.stop - keys.start), bool)
+        whole[..., kv[first : last + 1] - keys.start] = allowed[..., first : last + 1]
+        return Kept(keys, whole, parsed.modify, scope, at | {"kv": np.arange(keys.start, keys.stop, dtype=np.int32)})
+    order = np.argsort(~seen, kind="stable")[..., :most]
+    keys = kv[np.where(np.arange(most) < counts, order, order[..., :1])]  # a hidden key may hold anything
+    of_heads = [x.repeat(allowed.shape[1] // x.shape[1], 1)[:, :, None] for x in (order, keys)]
+    return Kept(keys, np.take_along_axis(allowed, of_heads[0], 3), parsed.modify, scope, at | {"kv": of_heads[1]})
+
+
+def _candidates(expr: Expr, scope: Scope, at: dict[str, np.ndarray]) -> np.ndarray:
+    """The keys of the tiles in which it may hold."""
+    firsts = np.arange(0, scope.kv_len, TILE, dtype=np.int32)
+    known: dict[Expr, Interval | None] = {KV: Interval(firsts, firsts + (TILE - 1))}
+
+    def leaf(node: Expr) -> Interval | None:
+        if not node.is_take:
+            return Interval(at[node.op], at[node.op])
+        ends = [ranges.over(index, leaf, known) for index in node.args]
+        if all(x is not None and (x.low is x.high or np.array_equal(*x)) for x in ends):
+            return Interval(*[scope.take(node, *(x.low for x in ends))] * 2)  # type: ignore[union-attr]
+        return ranges.MAYBE if node.value in scope.listed or scope.tables[node.value].dtype == np.bool_ else None
+
+    may_hold = (ranges.over(expr, leaf, known) or ranges.MAYBE).high & np.ones((1, 1, 1, len(firsts)), bool)
+    kv = (firsts[may_hold.any((0, 1, 2)), None] + np.arange(TILE, dtype=np.int32)).ravel()
+    return kv[kv < scope.kv_len]  # type: ignore[no-any-return]
