@@ -50,7 +50,7 @@ def _contiguous(chip: str) -> dict[str, Any]:
 
 
 def _paged(lengths: np.ndarray, chip: str) -> tuple[Any, float | None]:
-    """Ours, and the seconds of tokamax's kernel at its best tiles."""
+    """Ours, and the seconds of tokamax's kernels, at the better of two tilings."""
     pages = -(-int(lengths.max()) // PAGE)
     table = np.random.default_rng(0).permutation(SEQUENCES * pages).astype(np.int32)
     ends, pool = np.arange(SEQUENCES + 1, dtype=np.int32), _meta(len(table), PAGE, KV_HEADS, WIDTH)
@@ -70,7 +70,7 @@ def _paged(lengths: np.ndarray, chip: str) -> tuple[Any, float | None]:
     def seconds(keys: int, together: int) -> float:
         config = operator.config_cls(bkv_sz=keys, decode_batch_size=together, prefill_batch_size=1)
         replayed = tpu_model.replayed(lambda *x: operator._fwd(*x, config=config)[0], arrays, chip)
-        return timing.Counts(replayed, CHIPS[chip]).times().total
+        return timing.Counts(replayed, CHIPS[chip]).times().kernels.sum()  # a server lets it update the cache in place
 
     return ours, min(itertools.starmap(seconds, ((512, 4), (2048, 2))))
 
@@ -83,7 +83,11 @@ def tpu(chips: list[str]) -> list[dict[str, Any]]:
             lengths = np.random.default_rng(0).integers(longest // 4, longest + 1, SEQUENCES, np.int32)
             found[f"paged and ragged, {longest >> 10}k"] = _paged(lengths, chip)  # type: ignore[assignment]
         for name, (ours, peer) in found.items():
-            times = {"us": ours.seconds * 1e6, "share_of_limit": ours.floor_seconds / ours.seconds}
+            times = {
+                "us": ours.seconds * 1e6,
+                "kernels_us": ours.kernel_seconds * 1e6,
+                "share_of_limit": ours.floor_seconds / ours.seconds,
+            }
             rows.append({"case": name, "chip": chip, **times, "tokamax_us": (peer or np.nan) * 1e6})
     return rows
 

@@ -50,6 +50,17 @@ def fake_mode() -> Any:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
+def is_unwatched(*tensors: Tensor) -> bool:
+    """Whether no compiler, transform, mode or subclass would miss an operator if its function were called directly."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return False
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return not is_transformed and all(type(tensor) is Tensor for tensor in tensors)
+
+
+autocast_off = torch._C._DisableAutocast  # `torch.autocast(enabled=False)` refuses device types that it does not know
+
+
 def is_default_device_meta() -> bool:
     """`torch.get_default_device` raises after `set_default_device(None)`."""
     modes = _get_current_function_mode_stack()
@@ -92,12 +103,9 @@ def real_tensors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def vmap_on_and_autocast_off() -> Iterator[None]:
-    """A dispatch mode, such as a FLOP counter's, runs our operator with vmap shut off.
-
-    `torch.autocast(enabled=False)` refuses device types that it does not know, such as torchax's.
-    """
+    """A dispatch mode, such as a FLOP counter's, runs our operator with vmap shut off."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(autocast_off())
         for name in _VMAP_KEYS:
             key = torch._C._parse_dispatch_key(f"FuncTorch{name}")
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))  # type: ignore[arg-type]

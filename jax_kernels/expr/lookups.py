@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_kernels.arrays import Array, ceil_div, namespace, pad_to_multiple
-from jax_kernels.expr.nodes import Expr, apply
+from jax_kernels.expr.nodes import KV, Expr, apply, constant, rewrite
 from jax_kernels.expr.scope import Scope
 
 
@@ -78,6 +78,18 @@ def tiled(expr: Expr, scope: Scope, tile: int) -> Array:
 def is_even(index: Expr, scope: Scope, tile: int) -> bool:
     """Whether a per-token index is known to be the same for all the tokens of each tile."""
     return index.is_static and not np.ptp(tiled(index, scope, tile), axis=-1).any()
+
+
+def of_key_tiles(expr: Expr, tile: int) -> Expr | None:
+    """With "kv" as the number of a tile, if it reads no query, and the keys only in blocks of whole tiles."""
+
+    def by_blocks(node: Expr, new: Callable[[int], Expr]) -> Expr | None:
+        is_block = node.op == "floordiv" and node.args[0] == KV and node.args[1].op == "int"
+        return new(node.args[1].value // tile) if is_block and node.args[1].value % tile == 0 else None
+
+    if tile == 1 or "kv" not in expr.reads or rewrite(expr, lambda x: by_blocks(x, constant)).reads & {"q", "kv"}:
+        return None
+    return rewrite(expr, lambda x: by_blocks(x, lambda tiles: KV if tiles == 1 else apply("floordiv", KV, tiles)))
 
 
 def take_along(table: Array, indices: Array, axis: int) -> Array:

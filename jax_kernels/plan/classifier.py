@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -69,6 +70,9 @@ class Classifier:
         return lookups.tiled(node, self._scope, self._tile[node.side])
 
     def _of_tokens(self, node: Expr) -> Interval:
+        if (coarse := lookups.of_key_tiles(node, self._tile["kv"])) is not None:
+            values = replace(self._scope, kv_len=self.shape[3]).per_token(coarse, np if node.is_static else jnp)
+            return Interval(*[values[:, :, None]] * 2)
         values = self._tiled(node)
         if not node.reads & {"q", "kv"}:
             values = values[:, :, :1, :1]

@@ -19,7 +19,8 @@ from jax_kernels.expr.scope import BlockLists, Scope
 from jax_kernels.plan.planner import TILE
 from jax_kernels.problem import Terms
 
-_FEW_KEYS = 4096  # up to here it is quicker to try every key than to rule tiles out first
+_FEW_KEYS = 1 << 17  # up to here it is quicker to try every key than to rule tiles out first
+_FEW_STRETCHES = 8
 
 
 class _AnyLength(Reader):
@@ -66,21 +67,21 @@ def _parsed(sources: tuple[str, str], softcap: float | None, heads: int, forms: 
 
 
 class Kept(NamedTuple):
-    """The keys that some query attends to. A stretch that holds few others is read whole, where it lies."""
+    """The keys that some query attends to: a few stretches that all share, or else their numbers."""
 
-    keys: slice | Annotated[np.ndarray, "B|1 Hkv|1 n"]
+    keys: list[slice] | Annotated[np.ndarray, "B|1 Hkv|1 n"]
     allowed: Annotated[np.ndarray, "B|1 H|1 Lq|1 n"]
-    modify: Expr
+    terms: Terms
     scope: Scope
     positions: dict[str, np.ndarray]
 
-    def weigh(self, products: np.ndarray, scale: float, sinks: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    def weigh(self, products: np.ndarray, sinks: np.ndarray | None) -> tuple[np.ndarray, ...]:
         """From [B, H, Lq, n] to (the weights, lse, row_max, row_sum), the last two as the xla backend keeps them."""
-        unit = softmax.unit(Terms(scale, modify=self.modify))
+        scale, modify, unit = self.terms.scale, self.terms.modify, softmax.unit(self.terms)
         with np.errstate(all="ignore"):
             scores = products * np.float32(scale / unit)
-            if self.modify != SCORE:
-                scores = np.broadcast_to(self.scope.at(self.modify, self.positions, {SCORE: scores}, np), scores.shape)
+            if modify != SCORE:
+                scores = np.broadcast_to(self.scope.at(modify, self.positions, {SCORE: scores}, np), scores.shape)
             logits, first = np.where(self.allowed, scores, -np.inf), -np.inf if sinks is None else sinks[:, None] / unit
             row_max = np.maximum(logits.max(3, initial=softmax.LOWEST), first)
             weights = np.exp((logits - row_max[..., None]) * unit)
@@ -90,17 +91,20 @@ class Kept(NamedTuple):
 
 
 def kept(
-    sources: tuple[str, str], softcap: float | None, sizes: tuple[int, ...], operands: Sequence[np.ndarray]
+    sources: tuple[str, str],
+    numbers: tuple[float, float | None],
+    sizes: tuple[int, ...],
+    operands: Sequence[np.ndarray],
 ) -> Kept | None:
-    """`sizes` are the batch, the heads, the queries, the keys and the key heads. None leaves the call to a backend."""
-    return _kept(sources, softcap, sizes, *[(x.tobytes(), x.shape, x.dtype) for x in operands])
+    """`numbers` are the scale and the softcap, and `sizes` the batch, heads, queries, keys and key heads."""
+    return _kept(sources, numbers, sizes, *[(x.tobytes(), x.shape, x.dtype) for x in operands])
 
 
 @functools.lru_cache(4)  # a model's layers ask the same, one after another
-def _kept(sources: tuple[str, str], softcap: float | None, sizes: tuple[int, ...], *stored: Any) -> Kept | None:
+def _kept(sources: tuple[str, str], numbers: tuple[float, Any], sizes: tuple[int, ...], *stored: Any) -> Kept | None:
     batch, heads, q_len, kv_len, kv_heads = sizes
     forms = tuple((tuple(min(size, 2) for size in shape), dtype) for _, shape, dtype in stored)
-    if (parsed := _parsed(sources, softcap, heads, forms)) is None:
+    if (parsed := _parsed(sources, numbers[1], heads, forms)) is None:
         return None
     arrays = [np.frombuffer(data, dtype).reshape(shape) for data, shape, dtype in stored]
     arrays.append(np.array([q_len, kv_len, *(size for x in arrays for size in x.shape)], np.int32))
@@ -111,23 +115,25 @@ def _kept(sources: tuple[str, str], softcap: float | None, sizes: tuple[int, ...
 
     def pairs(expr: Expr) -> tuple[np.ndarray, np.ndarray]:
         """(some keys, the expression's values for them). It is false for all others."""
-        kv = np.arange(kv_len, dtype=np.int32) if kv_len <= _FEW_KEYS else _candidates(expr, scope, at)
+        tries_all = batch * q_len * kv_len <= _FEW_KEYS and not parsed.listed
+        kv = np.arange(kv_len, dtype=np.int32) if tries_all else _candidates(expr, scope, at)
         return kv, scope.at(expr, at | {"kv": kv}, xp=np) & np.ones((1, 1, 1, len(kv)), bool)
 
     kv, allowed = pairs(parsed.mask)
     if not allowed.any() or any(pairs(fault.pairs)[1].any() for fault in parsed.faults):
         return None
+    of_any = np.flatnonzero(allowed.any((0, 1, 2)))
+    kv, allowed, terms = kv[of_any], allowed[..., of_any], Terms(numbers[0], modify=parsed.modify)
     seen: Array = allowed.reshape(len(allowed), min(allowed.shape[1], kv_heads), -1, len(kv)).any(2)
-    counts, (first, last) = seen.sum(2, keepdims=True), np.flatnonzero(seen.any((0, 1)))[[0, -1]]
-    keys: Any = slice(kv[first], kv[last] + 1)
-    if 2 * (most := counts.max()) > keys.stop - keys.start:
-        whole = np.zeros((*allowed.shape[:3], keys.stop - keys.start), bool)
-        whole[..., kv[first : last + 1] - keys.start] = allowed[..., first : last + 1]
-        return Kept(keys, whole, parsed.modify, scope, at | {"kv": np.arange(keys.start, keys.stop, dtype=np.int32)})
+    counts, breaks = seen.sum(2, keepdims=True), np.flatnonzero(kv[1:] - kv[:-1] > 1).tolist()
+    if len(breaks) < _FEW_STRETCHES and 2 * counts.max() > len(kv):
+        stretches = [slice(kv[a + 1], kv[b] + 1) for a, b in zip([-1, *breaks], [*breaks, -1], strict=True)]
+        return Kept(stretches, allowed, terms, scope, at | {"kv": kv})
+    most = counts.max()
     order = np.argsort(~seen, kind="stable")[..., :most]
     keys = kv[np.where(np.arange(most) < counts, order, order[..., :1])]  # a hidden key may hold anything
     of_heads = [x.repeat(allowed.shape[1] // x.shape[1], 1)[:, :, None] for x in (order, keys)]
-    return Kept(keys, np.take_along_axis(allowed, of_heads[0], 3), parsed.modify, scope, at | {"kv": of_heads[1]})
+    return Kept(keys, np.take_along_axis(allowed, of_heads[0], 3), terms, scope, at | {"kv": of_heads[1]})
 
 
 def _candidates(expr: Expr, scope: Scope, at: dict[str, np.ndarray]) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch_bsattn as bsa
 from jax_kernels.backends.tpu import decode
 from jax_kernels.model import graph
 from jax_kernels.model.fusions import fusions
+from jax_kernels.plan import host
 from jax_kernels.target import CHIPS, Target
 from tests.attention.test_varlen import LSE, by_sequence, check, drawn, into_pages, offsets, packed, paged
 from tests.support.captures import on_scores
@@ -37,11 +38,11 @@ CASES = {
 }
 
 
-def compare(tensors, mask, allowed, modify=None, **options):
-    """The keys that no query sees hold NaN."""
+def compare(tensors, mask, allowed, modify=None, garbage=torch.nan, **options):
+    """The keys that no query sees hold garbage."""
     query, key, value, *sinks = tensors
     seen = allowed.expand(*query.shape[:3], key.shape[2]).any(2).unflatten(1, (key.shape[1], -1)).any(2)
-    spoilt = (x.masked_fill(~seen[..., None], torch.nan) for x in (key, value))
+    spoilt = (x.masked_fill(~seen[..., None], garbage) for x in (key, value))
     options |= {"sinks": sinks[0] if sinks else None, "enable_gqa": True, "return_lse": True}
     got = bsa.block_sparse_attention(query, *spoilt, mask, **options)
     exact, plain = (
@@ -66,11 +67,13 @@ def test_the_tpu_kernel(name, width, dtype, decoded):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_cpu_hands_nothing_to_jax(name, monkeypatch):
+@pytest.mark.parametrize("rules_tiles_out", [False, True])
+def test_a_cpu_hands_nothing_to_jax(name, rules_tiles_out, monkeypatch):
     tensors, (mask, allowed) = inputs(2, 4, 3, KEYS, 16, kv_heads=2), CASES[name]
-    if name != "padding":  # whose NaN lie among the keys that attend
-        monkeypatch.delattr(_transports, "call")
-    compare(tensors, mask, allowed)
+    monkeypatch.setattr(host, "_FEW_KEYS", 0 if rules_tiles_out else 1 << 20)
+    host._kept.cache_clear()
+    monkeypatch.delattr(_transports, "call")
+    compare(tensors, mask, allowed, garbage=1e30)
 
 
 @pytest.mark.parametrize("backend", ["auto", "pallas_tpu"])

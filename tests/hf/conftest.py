@@ -15,7 +15,7 @@ from torch_bsattn._mask.operands import Sizes
 from torch_bsattn._operator import entry
 
 
-def _reference(call, settings):
+def _reference(call, settings, plans=None):
     if call.pages is not None:
         return entry.attend(call, settings)
     (query, key, value, mask), scale, softcap, sinks = call[:4], settings.scale, settings.softcap, settings.sinks

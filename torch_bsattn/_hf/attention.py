@@ -60,26 +60,26 @@ class Implementation:
             call, restore = continuous.on_pages(module, self.patterns.of(module), query, key, value, s_aux, arguments)
             out, lse = restore(entry.attend(call, settings))
         else:
-            call, factor = self._call(module, query, key, value, attention_mask, arguments)
-            out, lse = entry.attend(call, settings)[:2]
+            call, factor, plans = self._call(module, query, key, value, attention_mask, arguments)
+            out, lse = entry.attend(call, settings, plans)[:2]
         out = out if sinks is None else _with_sinks(out, lse, sinks)
         return refusals.applied(factor, out).transpose(1, 2).contiguous(), None
 
     def _call(
         self, module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, given: Any, arguments: dict[str, Any]
-    ) -> tuple[Call, Tensor | None]:
-        """With the factor of `refusals.of_rows`."""
+    ) -> tuple[Call, Tensor | None, dict[Any, Any] | None]:
+        """With the factor of `refusals.of_rows`, and the plans of the layers that share its mask."""
         choice, given = chosen.split(module, query, key, given, arguments)
         mask: Mask | None
         if continuous.is_step(arguments):
             mask = continuous.mask_of_step(module, self.patterns.of(module), query, key, arguments)
-            added, factor = None, None
+            added, factor, plans = None, None, None
         else:
             is_cross = layers.is_cross_attention(module)
             pattern = None if is_cross else self.patterns.of(module)
-            mask, added, factor = _mask_and_bias(module, pattern, query, key, given, is_cross, arguments)
+            mask, added, factor, plans = _mask_and_bias(module, pattern, query, key, given, is_cross, arguments)
         biases = _biases({"position_bias": arguments.get("position_bias"), "attention_mask": added}, query)
-        return Call(query, key, value, intersect(choice, mask), True, biases), factor
+        return Call(query, key, value, intersect(choice, mask), True, biases), factor, plans if choice is None else None
 
 
 def _biases(given: dict[str, Any], query: Tensor) -> tuple[tuple[str, Tensor], ...]:
@@ -103,8 +103,8 @@ def _mask_and_bias(
     given: Any,
     is_cross: bool,
     arguments: dict[str, Any],
-) -> tuple[Mask | None, Tensor | None, Tensor | None]:
-    """(all that limits the layer's attention, the bias that came in its mask, the factor of `refusals.of_rows`)."""
+) -> tuple[Mask | None, Tensor | None, Tensor | None, dict[Any, Any] | None]:
+    """(all that limits the layer's attention, the bias that came in its mask, the last two results of `_call`)."""
     lengths, bias, plain = (query.shape[2], key.shape[2]), None, given
     if isinstance(given, ModelMask):
         bias = given.bias
@@ -128,10 +128,11 @@ def _mask_and_bias(
     # In eager decoding, to work a mask out takes longer than to attend. A compiler merges the repeats itself.
     is_shared = is_readable(query, may_wait=True) and not torch.is_grad_enabled() and isinstance(plain, ModelMask)
     if is_shared and plain.shape == (query.shape[0], 1, *lengths):
-        mask, factor = plain.made_once(module, (pattern, is_cross, *map(arguments.get, calls.PACKING)), make)
-    else:
-        mask, factor = make()
-    return mask, bias, factor
+        causes = pattern, is_cross, *map(arguments.get, calls.PACKING)
+        (mask, factor), plans = plain.made_once(module, causes, lambda: (make(), dict[Any, Any]()))
+        return mask, bias, factor, plans
+    mask, factor = make()
+    return mask, bias, factor, None
 
 
 def _of_model_mask(given: ModelMask, lengths: tuple[int, int], arguments: dict[str, Any]) -> _Account:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,8 +26,14 @@ from torch_bsattn._transports import custom_ops
 _Result = TypeVar("_Result")
 
 
-def attend(call: Call, settings: Settings) -> Results:
-    """The results are contiguous."""
+def attend(call: Call, settings: Settings, plans: dict[Hashable, Any] | None = None) -> Results:
+    """The results are contiguous.
+
+    `plans` is for a caller that makes several calls on one mask with the same values, as a model's layers do when they
+    decode. The first call that is planned on the host leaves its plan there.
+    """
+    if plans and (results := _as_planned(call, settings, plans)):
+        return results
     query, key, value = autocast("query", call.query), autocast("key", call.key), autocast("value", call.value)
     division = dtensors.division_of(query)
     query, key, value = division.inputs(query, key, value)
@@ -52,17 +58,36 @@ def attend(call: Call, settings: Settings) -> Results:
         lambda: prepare(of_mask, sizes, device) + prepare(of_score, sizes, device, is_differentiable=True)
     )
     seed = seeds.draw(device) if numbers[2] else None
-    slots, tensors = records.flatten(Inputs(query, key, value, sinks, seed, pages, tuple(operands)))
+    inputs = Inputs(query, key, value, sinks, seed, pages, tuple(operands))
+    slots, tensors = records.flatten(inputs)
     score, placement = syntax.numbered_from(len(of_mask), score), placement or division.placement
     backend, has_backward = settings.backend, needs_gradient(*tensors)
     if backend == "auto" and device.type == "cpu" and not has_backward and not _compat.is_exporting():
         backend = on_host.BACKEND
-    static = tuple(operators.Static(slots, source, score, *numbers, backend, placement, mark_bools(operands)))
+    static = operators.Static(slots, source, score, *numbers, backend, placement, mark_bools(operands))
+    if backend == on_host.BACKEND and _compat.is_unwatched(*tensors):  # the operator would take a third of the time
+        kept = operators.host_plan(static, inputs)
+        if plans is not None and not call.biases and settings.score_mod is None:
+            plans[_kind(call, settings)] = kept
+        if results := on_host.attend(kept, inputs):
+            return division.results(results)
     tensors = _distinct(tensors)
     if torch.compiler.is_dynamo_compiling() and not has_backward:
         # Dynamo would inline the forward itself, and miscount its *tensors into passing it a ctx.
-        return division.results(Results(*Attention.forward(static, *tensors)))
-    return division.results(Results(*custom_ops.apply(Attention, device, static, *tensors)))
+        return division.results(Results(*Attention.forward(tuple(static), *tensors)))
+    return division.results(Results(*custom_ops.apply(Attention, device, tuple(static), *tensors)))
+
+
+def _kind(call: Call, settings: Settings) -> Hashable:
+    """All that the checks and the plan depend on, but for the mask."""
+    tensors = (*call[:3], *([] if settings.sinks is None else [settings.sinks]))
+    return *settings[:3], len(call.biases), *[(x.shape, x.dtype, x.is_cpu, x.requires_grad) for x in tensors]
+
+
+def _as_planned(call: Call, settings: Settings, plans: dict[Hashable, Any]) -> Results | None:
+    if torch.is_grad_enabled() or _checks.is_autocast(call.query) or not _compat.is_unwatched(*call[:3]):
+        return None
+    return on_host.attend(plans.get(_kind(call, settings)), Inputs(*call[:3], settings.sinks))
 
 
 def _score(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from jax_kernels import attention, records
-from jax_kernels.plan import faulty
+from jax_kernels.plan import faulty, host
 from jax_kernels.records import AXES, Cotangents, Gradients, Inputs, Results
 from jax_kernels.target import read_shards
 from torch_bsattn import _checks, _transports
@@ -58,6 +58,10 @@ def _lowered(static: Static, inputs: Inputs) -> tuple[attention.Options, Inputs,
     lowered = lowering.lower_with_gradients(static[1:3], operands, static.learned, sizes, inputs.query.device)
     options = options._replace(mask=lowered.sources[0], score_mod=lowered.sources[1], learned=lowered.learned)
     return options, inputs._replace(operands=tuple(lowered.operands)), lowered
+
+
+def host_plan(static: Static, inputs: Inputs) -> host.Kept | None:
+    return on_host.plan(*_lowered(static, inputs)[:2]) if inputs.query.numel() and inputs.key.numel() else None
 
 
 def _run(kernel: Callable[..., Any], options: attention.Options, inputs: Inputs, *others: Any) -> list[Tensor]:
@@ -108,7 +112,7 @@ def forward(tensors: list[Tensor], *fields: Any) -> list[Tensor]:
     inputs = records.unflatten(Inputs, static.slots, tensors)
     if inputs.query.numel() and inputs.key.numel():
         options, inputs, _ = _lowered(static, inputs)
-        if static.backend == on_host.BACKEND and (results := on_host.attend(options, inputs)):
+        if static.backend == on_host.BACKEND and (results := on_host.attend(on_host.plan(options, inputs), inputs)):
             return list(results)
         padded = buckets.padded(options, inputs)
         return list(padded.results(Results(*_run(attention.forward, options, padded.inputs))))

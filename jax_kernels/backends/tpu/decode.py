@@ -7,6 +7,7 @@ lanes. The grid runs over all units' steps one after another, and a step has a b
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -84,7 +85,12 @@ def _sizes(problem: Problem, inputs: Inputs) -> _Sizes:
         _MOST_BLOCKS if problem.target.platform == "tpu" else _MOST_INTERPRETED_TILES,
     )
     slots = 1 << max(slots, 1).bit_length() >> 1
-    words = ceil_div(scope.kv_len, CELL) * (1 + 1 / slots) + (0 if inputs.pages is None else inputs.pages.shape[1]) + 3
+    words = (
+        ceil_div(scope.kv_len, CELL) * (1 + 1 / slots)
+        + (0 if inputs.pages is None else inputs.pages.shape[1])
+        + slots
+        + 3
+    )
     return _Sizes(heads, rows, slots, int(0.45 * chip.smem_bytes / 4 / words))
 
 
@@ -164,7 +170,11 @@ class _Decoding:
         steps = jnp.maximum(lax.div(given["counts"] + (size.slots - 1), size.slots), 1).reshape(cores, -1)
         ends, room = jnp.cumsum(steps, 1), units // cores * ceil_div(tiles, size.slots)
         owners = (ends[:, :-1, None] <= jnp.arange(room, dtype=jnp.int32)).sum(1, dtype=jnp.int32)
-        scalars = {"first_unit": first_unit, "starts": ends - steps, "owners": owners}
+        fills = given["counts"] > jnp.arange(size.slots, dtype=jnp.int32)
+        lenders = lax.cummax(
+            jnp.where(fills, jnp.arange(units, dtype=jnp.int32)[:, None], 0)
+        )  # the last to fill a slot
+        scalars = {"first_unit": first_unit, "starts": ends - steps, "owners": owners, "lenders": lenders}
         scalars |= {name: given[name] for name in ("lists", "counts", "pages") if name in given}
 
         def place(core: Array, step: Array, smem: SimpleNamespace) -> _Place:
@@ -235,20 +245,21 @@ class _Decoding:
             found[side] = array, (*ones, 1, *table.shape[3:]), 1, at
         return found
 
-    def _tile(self, at: _Place, slot: Array, smem: SimpleNamespace) -> Array:
+    def _tile(self, unit: Array, slot: Array, smem: SimpleNamespace) -> Array:
         tiles = ceil_div(self.scope.kv_len, CELL)
-        return smem.lists[at.unit * tiles + jnp.minimum(jnp.maximum(slot, 0), tiles - 1)]
+        return smem.lists[unit * tiles + jnp.minimum(slot, tiles - 1)]
 
     def _fetched(self, index: Callable[..., Any], slot: int, piece: int, at: _Place, smem: SimpleNamespace) -> Any:
-        """A slot past its list's end keeps the block of the step before, or takes the first. Mostly nothing moves."""
-        number = jnp.where(at.first + slot < at.count, at.first + slot, at.first + slot - self.size.slots)
+        """A slot past its list's end keeps the last block that it had, so that nothing moves."""
+        slots, unit = self.size.slots, smem.lenders[at.unit * self.size.slots + slot]
+        last = slot + lax.div(jnp.maximum(smem.counts[unit] - 1 - slot, 0), slots) * slots
+        number = jnp.where(unit == at.unit, jnp.minimum(at.first + slot, last), last)
 
         def page_of(place: Array) -> Array:
             width = self._of_units["pages"].shape[1]
-            return smem.pages[at.unit * width + jnp.minimum(place, width - 1)]
+            return smem.pages[unit * width + jnp.minimum(place, width - 1)]
 
-        found = index(smem.first_unit[0] + at.unit, self._tile(at, number, smem), piece, page_of)
-        return tuple(x if isinstance(x, int) else jnp.where(number < 0, 0, x) for x in found)
+        return index(smem.first_unit[0] + unit, self._tile(unit, number, smem), piece, page_of)
 
     def _step(self, refs: SimpleNamespace, at: _Place) -> None:
         @pl.when(at.first == 0)
@@ -258,15 +269,16 @@ class _Decoding:
                 refs.outputs[0][head] = jnp.zeros(refs.outputs[0].shape[1:], jnp.float32)
                 refs.outputs[1][head], refs.outputs[2][head] = state
 
-        left, few = at.count - at.first, self.size.slots // 4
-        pl.when(left > few)(lambda: self._accumulate(refs, at, self.size.slots))
-        if few:
-            pl.when((left > 0) & (left <= few))(lambda: self._accumulate(refs, at, few))
+        left, slots = at.count - at.first, self.size.slots
+        sizes = [slots, *[slots // 2] * (self.size.heads == 1 and slots > 4), slots // 4, 0]  # for the ends of lists
+        for size, fewer in itertools.pairwise(dict.fromkeys(sizes)):
+            is_due = left > fewer if size == slots else (left > fewer) & (left <= size)
+            pl.when(is_due)(functools.partial(self._accumulate, refs, at, size))
 
     def _accumulate(self, refs: SimpleNamespace, at: _Place, slots: int) -> None:
         terms, cell, (totals, maxima, sums) = self.terms, (self.size.rows, CELL), refs.outputs
         lanes = lax.broadcasted_iota(jnp.int32, cell, 1)
-        kv = jnp.concatenate([self._tile(at, at.first + slot, refs) * CELL + lanes for slot in range(slots)], 1)
+        kv = jnp.concatenate([self._tile(at.unit, at.first + slot, refs) * CELL + lanes for slot in range(slots)], 1)
         ends = [jnp.full(cell, jnp.where(at.first + slot < at.count, self.scope.kv_len, 0)) for slot in range(slots)]
 
         def leaf(head: int, node: Expr) -> Array:

@@ -79,7 +79,8 @@ def without_whole_tiles(mask: Expr, scope: Scope, q_tile: int) -> Expr:
     """A required map whose blocks are made of whole tiles holds in every tile that is scheduled."""
     if mask.op == "and":
         return apply("and", *(without_whole_tiles(arg, scope, q_tile) for arg in mask.args))
-    return TRUE if lookups.is_lookup(mask, scope) and _spans(mask, scope, q_tile) == (1, 1) else mask
+    is_whole = lookups.is_lookup(mask, scope) and _spans(mask, scope, q_tile) == (1, 1)
+    return TRUE if is_whole or (mask.is_take and lookups.of_key_tiles(mask, CELL) is not None) else mask
 
 
 def _spans(node: Expr, scope: Scope, q_tile: int) -> tuple[int, int]:
