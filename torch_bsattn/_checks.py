@@ -19,8 +19,7 @@ _CUMSUM_HINT = " torch_xla sums bools in 8 bits, so convert before a cumsum, as 
 
 def is_readable(*tensors: Tensor, may_wait: bool = False) -> bool:
     """Whether a look at their values breaks no graph and stalls no accelerator. With `may_wait`, it may stall a GPU."""
-    kinds = ("cpu", "cuda") if may_wait else ("cpu",)
-    return all([x.device.type in kinds for x in tensors]) and not torch.compiler.is_compiling()  # noqa: C419 - dynamo
+    return not torch.compiler.is_compiling() and all(x.is_cpu or (may_wait and x.is_cuda) for x in tensors)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

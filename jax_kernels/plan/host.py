@@ -70,7 +70,7 @@ class Kept(NamedTuple):
     """The keys that some query attends to: a few stretches that all share, or else their numbers."""
 
     keys: list[slice] | Annotated[np.ndarray, "B|1 Hkv|1 n"]
-    allowed: Annotated[np.ndarray, "B|1 H|1 Lq|1 n"]
+    allowed: Annotated[np.ndarray | None, "B|1 H|1 Lq|1 n"]  # None for all
     terms: Terms
     scope: Scope
     positions: dict[str, np.ndarray]
@@ -79,13 +79,16 @@ class Kept(NamedTuple):
         """From [B, H, Lq, n] to (the weights, lse, row_max, row_sum), the last two as the xla backend keeps them."""
         scale, modify, unit = self.terms.scale, self.terms.modify, softmax.unit(self.terms)
         with np.errstate(all="ignore"):
-            scores = products * np.float32(scale / unit)
+            logits = products if scale == unit else products * np.float32(scale)
             if modify != SCORE:
-                scores = np.broadcast_to(self.scope.at(modify, self.positions, {SCORE: scores}, np), scores.shape)
-            logits, first = np.where(self.allowed, scores, -np.inf), -np.inf if sinks is None else sinks[:, None] / unit
-            row_max = np.maximum(logits.max(3, initial=softmax.LOWEST), first)
+                logits = np.broadcast_to(self.scope.at(modify, self.positions, {SCORE: logits}, np), logits.shape)
+            logits = logits if self.allowed is None else np.where(self.allowed, logits, -np.inf)
+            row_max = logits.max(3, initial=softmax.LOWEST)
+            row_max = row_max if sinks is None else np.maximum(row_max, sinks[:, None] / unit)
             weights = np.exp((logits - row_max[..., None]) * unit)
-            row_sum = weights.sum(3) + np.exp((first - row_max) * unit)
+            row_sum = weights.sum(3)
+            if sinks is not None:
+                row_sum += np.exp((sinks[:, None] / unit - row_max) * unit)
             weights /= np.maximum(row_sum, 1)[..., None]  # which is 1 or more, or else there is no key
             return weights, row_max * unit + np.log(row_sum), row_max, row_sum
 
@@ -128,7 +131,7 @@ def _kept(sources: tuple[str, str], numbers: tuple[float, Any], sizes: tuple[int
     counts, breaks = seen.sum(2, keepdims=True), np.flatnonzero(kv[1:] - kv[:-1] > 1).tolist()
     if len(breaks) < _FEW_STRETCHES and 2 * counts.max() > len(kv):
         stretches = [slice(kv[a + 1], kv[b] + 1) for a, b in zip([-1, *breaks], [*breaks, -1], strict=True)]
-        return Kept(stretches, allowed, terms, scope, at | {"kv": kv})
+        return Kept(stretches, None if allowed.all() else allowed, terms, scope, at | {"kv": kv})
     most = counts.max()
     order = np.argsort(~seen, kind="stable")[..., :most]
     keys = kv[np.where(np.arange(most) < counts, order, order[..., :1])]  # a hidden key may hold anything
