@@ -138,6 +138,7 @@ REAL_SHAPES = {
         Case("gpt_oss", 8192, heads=64, width=64, window=128),
         Case("bert", 512, batch=32, heads=12, kv_heads=12, width=64, padded=True),
         Case("mla", 8192, width=192, v_width=128),
+        Case("wide_512", 8192, width=512),
         Case("long_window", 131072, kv_heads=2, window=1024),
         Case("blocks64", 16384, block_size=64, blocks_per_head=True),
         Case("decode", 32768, batch=16, heads=32, decodes=True),

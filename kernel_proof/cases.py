@@ -115,6 +115,8 @@ def _long_keys() -> Iterator[Case]:
     yield Case(family, "float32, 256 wide", step((1, 2, 20_000, 256), None, mask, FP32), ["v4"])
     others = [chip for chip in EVERY_CHIP if chip != "v4"]
     yield Case(family, "one strip of queries", step((1, 1, 128, 256), (1, 1, 1 << 17, 256), None, FP32), others)
+    window = _documents(70_000) & masks.sliding_window(left=200)
+    yield Case(family, "a window, 80 wide", step((1, 1, 70_000, 80), None, window), ["v4"])
     shape = (1, 4, 1 << 18, 128)
     yield Case(family, "causal_256k", step(shape, None, masks.causal()), ["v5e"])
     blocks = step(shape, None, lambda: masks.from_blocks(_flags(4, 2048, 2048), 128))

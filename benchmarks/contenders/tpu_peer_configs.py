@@ -74,5 +74,6 @@ WINNERS = {
         "mla": Config(_CHUNKED, _LARGEST, (*_SKIP, *_TURNED)),
     },
 }
-for _winners in WINNERS.values():  # these two were not searched, and take the tiles of the most similar case
+for _winners in WINNERS.values():  # these three were not searched, and take the tiles of the most similar case
     _winners |= {"long_window": _winners["gqa_window_32k"], "blocks64": _winners["random128_16k"]}
+    _winners["wide_512"] = Config(_CHUNKED, _CHUNKED)

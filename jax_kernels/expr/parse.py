@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div
-from jax_kernels.expr import block_maps
+from jax_kernels.expr import block_maps, distances
 from jax_kernels.expr.nodes import KV, SCORE, TRUE, B, Expr, H, Q, apply, constant, rewrite
 from jax_kernels.expr.scope import BlockLists, Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
@@ -51,6 +51,16 @@ def _on_the_keys_side(expr: Expr, of_queries: Expr, of_keys: Expr) -> Expr:
         return rewrite(node, {of_queries: of_keys}.get) if is_of_keys else None
 
     return rewrite(expr, moved)
+
+
+def _by_own_distance(expr: Expr, arguments: Mapping[str, Expr]) -> Expr:
+    """What depends only on the distance between the moved positions is read at the call's own, in linear memory."""
+
+    def unmoved(node: Expr) -> Expr | None:
+        own = rewrite(node, {arguments["q"]: Q, arguments["kv"]: KV}.get) if "score" not in node.reads else None
+        return own if own is not None and own.is_pairwise and distances.goes_by_distance(own) else None
+
+    return rewrite(expr, unmoved)
 
 
 class Reader:
@@ -116,6 +126,8 @@ class Reader:
             case ["checked", inner, undefined, cause, message]:
                 conditions = self._read(undefined, context), self._read(cause, context)
                 return Expr("checked", (self._read(inner, context, negated), *conditions), message)
+            case ["aligned", inner]:
+                return _by_own_distance(self._read(inner, context, negated), context.arguments)
             case ["here"]:
                 self.routed_query = context.arguments["q"]
                 return TRUE

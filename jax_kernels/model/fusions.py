@@ -76,7 +76,7 @@ class _Grouping:
         self._inputs = set(body.inputs) if is_program else set()
         self._results = {_base(x): x for x in body.outputs} if is_program else {}
         self._handed = {_base(x) for node in self._nodes if node.bodies for x in node.inputs if x in live}
-        self._stored = self._handed | {_base(x) for x in body.outputs if x in live}
+        self.stored = self._handed | {_base(x) for x in body.outputs if x in live}
         readers = collections.defaultdict(list)
         for node in self._nodes:
             for value in node.inputs:
@@ -84,18 +84,18 @@ class _Grouping:
         for node in self._nodes:
             is_only_rounded = [readers[x] for x in node.outputs] == [["convert_element_type"]]
             if node.name.startswith((*_ALONE, *_UPDATES)) or (node.name.startswith(_ENDS) and not is_only_rounded):
-                self._stored.update(node.outputs)
+                self.stored.update(node.outputs)
             if node.name.startswith(_ALONE):
-                self._stored.update(_base(x) for x in node.inputs if x in live)
+                self.stored.update(_base(x) for x in node.inputs if x in live)
             elif node.name.startswith(_UPDATES):
-                self._stored.add(_base(node.inputs[0]))
+                self.stored.add(_base(node.inputs[0]))
         self._to_turn = self._handed & self._inputs
         self.fusions: list[Fusion] = []
         updated: set[Value] = set()
         for node in self._nodes:
             if node.bodies:
                 self._copy_updated(node, updated, live)
-            elif not self._stored.isdisjoint(node.outputs) and any(x.shape for x in (*node.inputs, *node.outputs)):
+            elif not self.stored.isdisjoint(node.outputs) and any(x.shape for x in (*node.inputs, *node.outputs)):
                 self._fuse(node)
         from_kernels = [x for base, x in self._results.items() if base.maker is not None and base.maker.bodies]
         for value in (*(x for x in body.inputs if x in self._to_turn), *from_kernels):
@@ -134,9 +134,9 @@ class _Grouping:
             members[node] = None
             for number, value in enumerate(node.inputs[node is root and is_update :]):
                 part = share * (node.outputs[0].size / max(value.size, 1) if node.name in _PARTS and not number else 1)
-                value, part = (_base(value), part) if _base(value) in self._stored else (value, part)
+                value, part = (_base(value), part) if _base(value) in self.stored else (value, part)
                 maker = value.maker
-                if value in self._stored or maker not in self._own:
+                if value in self.stored or maker not in self._own:
                     reads[value] = max(reads.get(value, 0), part)
                 elif maker is not None and maker not in members:
                     waiting.append((maker, share if _is_view(node) else part))
@@ -170,6 +170,11 @@ class _Grouping:
 def fusions(body: Body, live: set[Value], is_program: bool) -> list[Fusion]:
     """Of one run of a body, without those of the bodies inside it."""
     return _Grouping(body, live, is_program).fusions
+
+
+def stored(body: Body, live: set[Value]) -> set[Value]:
+    """The arrays that XLA would write to HBM, rather than fuse into their readers."""
+    return _Grouping(body, live, is_program=False).stored
 
 
 def transposition(shape: tuple[int, ...], itemsize: int) -> Fusion:

@@ -20,6 +20,7 @@ from jax_kernels.expr.nodes import Expr, apply, constant
 from jax_kernels.expr.ranges import Interval
 from jax_kernels.expr.scope import Scope
 
+Select = Callable[[Array], Array]  # the tiles that are asked about, from [B or 1, H or 1, rows or 1, tiles or 1]
 _SIGNATURE_SHIFTS = np.arange(27, 0, -5, dtype=np.int32).reshape(-1, 1, 1, 1, 1)  # 5 bits of a hash for each word
 
 
@@ -36,34 +37,52 @@ class Classifier:
 
     def classify(self, rows: slice | np.ndarray = slice(None)) -> tuple[Array, Array]:
         """(not empty, full) for the given rows of tiles: bool [B or 1, H or 1, rows, key tiles]."""
-        full, some = self._truth(self._mask, rows, {})
+        full, some = self._truth(self._mask, lambda x: x if x.shape[2] == 1 else x[:, :, rows], {})
         batch, heads, row_count, columns = self.shape
         if self._scope.kv_len % self._tile["kv"]:
             full = full & (np.arange(columns) < columns - 1)  # its padding must be masked
         shape = (batch, heads, len(np.arange(row_count)[rows]), columns)
         return self._xp.broadcast_to(some, shape), self._xp.broadcast_to(full, shape)
 
-    def _truth(self, node: Expr, rows: Any, known: dict[Expr, Interval | None]) -> Interval:
+    def classify_blocks(self, bands: np.ndarray, chunks: np.ndarray, sides: tuple[int, int]) -> tuple[Array, Array]:
+        """The same for some blocks of tiles with these sides: bool [B or 1, H or 1, blocks, *sides]."""
+
+        def select(x: Array) -> Array:
+            x = pad_to_multiple(x, sides[0], 2) if x.shape[2] > 1 else x
+            x = pad_to_multiple(x, sides[1], 3) if x.shape[3] > 1 else x
+            rows, columns = min(x.shape[2], sides[0]), min(x.shape[3], sides[1])
+            x = x.reshape(*x.shape[:2], -1, rows, x.shape[3] // columns, columns).swapaxes(3, 4)
+            return x[:, :, np.minimum(bands, x.shape[2] - 1), np.minimum(chunks, x.shape[3] - 1)]
+
+        full, some = self._truth(self._mask, select, {})
+        row, column = (at[:, None] * side + np.arange(side) for at, side in zip((bands, chunks), sides, strict=True))
+        has_row, column = jnp.asarray(row < self.shape[2])[..., None], jnp.asarray(column, jnp.int32)[:, None]
+        some &= has_row & (column < self.shape[3])
+        full &= has_row & (column < self._scope.kv_len // self._tile["kv"])
+        shape = (*self.shape[:2], len(bands), *sides)
+        return jnp.broadcast_to(some, shape), jnp.broadcast_to(full, shape)
+
+    def _truth(self, node: Expr, select: Select, known: dict[Expr, Interval | None]) -> Interval:
         if node.is_pairwise and node.op in ("and", "or", "not"):
-            result = ranges.bound(self._xp, node.op, *(self._truth(arg, rows, known) for arg in node.args))
+            result = ranges.bound(self._xp, node.op, *(self._truth(arg, select, known) for arg in node.args))
         elif lookups.is_irregular(node, self._scope):
-            result = _select(self._by_evaluation(node), rows)
+            result = _select(self._by_evaluation(node), select)
         else:
-            result = self._bound(node, rows, known)
+            result = self._bound(node, select, known)
         assert result is not None
         return result
 
-    def _bound(self, node: Expr, rows: Any, known: dict[Expr, Interval | None]) -> Interval | None:
+    def _bound(self, node: Expr, select: Select, known: dict[Expr, Interval | None]) -> Interval | None:
         if node not in known:
             if node.is_pairwise and not node.is_take:
-                result = ranges.bound(self._xp, node.op, *(self._bound(arg, rows, known) for arg in node.args))
+                result = ranges.bound(self._xp, node.op, *(self._bound(arg, select, known) for arg in node.args))
                 if result is not None and self._matches_labels(node):
-                    result = Interval(result.low, result.high & self._may_share_a_label(node, rows))
+                    result = Interval(result.low, result.high & self._may_share_a_label(node, select))
                 known[node] = result
             else:
                 if node not in self._whole:
                     self._whole[node] = self._of_lookup(node) if node.is_pairwise else self._of_tokens(node)
-                known[node] = _select(self._whole[node], rows)
+                known[node] = _select(self._whole[node], select)
         return known[node]
 
     def _tiled(self, node: Expr) -> Array:
@@ -103,7 +122,7 @@ class Classifier:
         """Whether it tests a run-time label of the query for equality with one of the key."""
         return node.op == "eq" and not any(arg.is_pairwise or arg.is_static for arg in node.args)
 
-    def _may_share_a_label(self, node: Expr, rows: Any) -> Array:
+    def _may_share_a_label(self, node: Expr, select: Select) -> Array:
         """Bloom filters of each tile's labels. Ranges alone keep most tiles of unsorted document ids."""
         sides = []
         for arg in node.args:
@@ -113,7 +132,7 @@ class Classifier:
             mixed = labels * np.int32(-1640531535)
             mixed = (mixed ^ (mixed >> 15)) * np.int32(-2048144777)
             words = lax.reduce(1 << ((mixed[None] >> _SIGNATURE_SHIFTS) & 31), np.int32(0), lax.bitwise_or, (4,))
-            sides.append(words[:, :, :, rows, None] if arg.side == "q" else words[:, :, :, None, :])
+            sides.append([select(_oriented(word, arg.side)) for word in words])
         return functools.reduce(jnp.logical_and, (left & right != 0 for left, right in zip(*sides, strict=True)))
 
 
@@ -130,5 +149,5 @@ def _oriented(per_tile: Array, side: str) -> Array:
     return namespace(per_tile).expand_dims(per_tile, 3 if side == "q" else 2)
 
 
-def _select(bounds: Interval, rows: Any) -> Interval:
-    return Interval(*(end if end.shape[2] == 1 else end[:, :, rows] for end in bounds))
+def _select(bounds: Interval, select: Select) -> Interval:
+    return Interval(*map(select, bounds))

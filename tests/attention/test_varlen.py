@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
-from jax_kernels.target import Target
+from jax_kernels.model import graph
+from jax_kernels.target import CHIPS, Target
 from tests.support.captures import on_scores
 from tests.support.isolated import ROOT
 from tests.support.kernel_calls import recorded
@@ -153,6 +154,24 @@ def test_so_does_a_score_mod_and_it_learns_from_packed_keys(attend):
 
     tensors = [*drawn(), torch.randn(6, 200) / 2, torch.randn(H, 41)]
     check(ours, by_sequence(lambda b, q, kv: None, make), tensors, has_gradients=attend is packed)
+
+
+def test_a_table_by_distance_takes_linear_memory():
+    def make_score_mod(table):
+        return lambda score, b, h, q, kv: score + table[h, (q - kv).abs()] + table[b, kv] * (q % 2)
+
+    def attend(query, key, value, table, lengths=(40, 3, 150), make_score_mod=make_score_mod, **options):
+        ends, options = offsets(lengths), options | {"score_mod": make_score_mod(table), "enable_gqa": True}
+        return bsa.varlen_attn(query, key, value, ends, ends, max(lengths), max(lengths), return_aux=LSE, **options)
+
+    tensors = [*drawn([193], [193]), torch.randn(H, 150)]
+    check(attend, by_sequence(lambda b, q, kv: None, make_score_mod, ([40, 3, 150],) * 2), tensors)
+    with recorded(Target("tpu", CHIPS["v5e"])) as calls:
+        attend(*drawn([8192], [8192]), torch.zeros(H, 4096), (4096, 4096), backend="pallas_tpu")
+    ((function, *shapes),) = calls
+    assert (
+        max(x.size for node in graph.read(jax.make_jaxpr(function)(*shapes)).walk() for x in node.outputs) < 8192**2 / 8
+    )
 
 
 def test_slots_past_seqused_k_and_past_the_last_offset_may_hold_anything():

@@ -3,18 +3,23 @@
 import contextlib
 import dataclasses
 import re
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 import torch
 from jax.experimental.pallas import tpu as pltpu
 
 import torch_bsattn as bsa
-from jax_kernels.backends.tpu import cost
+from benchmarks.scale import lengths
+from jax_kernels.backends.tpu import cost, grid
 from jax_kernels.backends.tpu.ladder import Ladder
 from jax_kernels.backends.tpu.tiling import RowShape, Tiling
+from jax_kernels.model import graph
 from jax_kernels.target import CHIPS, MIB, Target
 from tests.support.biases import check_biases
+from tests.support.kernel_calls import of_training_step
 from tests.support.reference import check, inputs, positions
 from tests.support.strict import strict_target
 from torch_bsattn import _transports, masks
@@ -75,6 +80,36 @@ def test_keys_in_chunks(capfd, request, force, planned):
         )
     with strictly(capfd, named(request)):
         check([*inputs(1, 2, 300, 600), torch.tensor([0.5, -1.0])], mask, allowed, backend="pallas_tpu")
+
+
+@pytest.mark.parametrize(("has_documents", "width"), [(True, 24), pytest.param(False, 128, marks=pytest.mark.release)])
+def test_a_window_keeps_partial_results_only_for_the_bands_between_chunks(capfd, request, force, has_documents, width):
+    force(Tiling(RowShape(stack=1, strips=1, abreast=1), Ladder(0, (1,)), band_rows=1, chunk_tiles=3))
+    (q, kv), grids, planned = positions(850), [], grid.planned
+    mask, allowed = masks.sliding_window(left=50), (kv <= q) & (kv >= q - 50)
+    if has_documents:
+        mask, allowed = mask & masks.documents(kv // 400), allowed & (q // 400 == kv // 400)
+    with (
+        strictly(capfd, named(request)),
+        mock.patch.object(grid, "planned", lambda *x: grids.append(planned(*x)) or grids[-1]),
+    ):
+        check([*inputs(1, 1, 850, 850, width), torch.tensor([0.5])], mask, allowed, backend="pallas_tpu")
+    assert [(found.slots, found.sheets.shape[2]) for found, _ in grids] == [(3, 9)] * 2  # of 7 bands, and 21 blocks
+
+
+@pytest.mark.parametrize(("width", "length"), [(64, 256), (80, 200), (192, 333), (128, 200)])
+def test_no_pad_of_an_input_or_a_result_stands_at_a_kernels_edge(width, length):
+    tensors = [x.requires_grad_() for x in inputs(1, 2, length, length, width, dtype=torch.bfloat16)]
+    attend = bsa.BlockSparseAttention(masks.causal(), backend="pallas_tpu")
+    for function, *shapes in of_training_step(attend, tensors, Target("tpu", CHIPS["v5e"])):
+        nodes = graph.read(jax.make_jaxpr(function)(*shapes)).nodes
+        of_tensors = {node.name for node in nodes if any(x.size >= tensors[0].numel() for x in node.outputs)}
+        assert of_tensors == {"reshape", "pallas_call", *["transpose"] * (width != 128)}  # XLA stores those turned
+
+
+def test_memory_a_token_is_the_same_at_a_million():
+    short, long = (lengths.counted("window", length).peak_bytes / length for length in (1 << 14, 1 << 20))
+    assert 2048 < short < long * 1.2 < short * 1.2**2
 
 
 def test_a_bit_for_each_pair(capfd, request, force):

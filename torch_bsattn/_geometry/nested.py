@@ -26,7 +26,7 @@ def arrange(query: Any, key: Any, value: Any, attn_masks: Sequence[AnyMask | Non
         mask, biases = conversions.split(attn_masks)
         if biases:
             raise TypeError(f"a float attn_mask has one length, and jagged tensors have many; pass a score_mod, {PAD}")
-        positions = Positions.of_packed(queries, keys, None, query.shape[0], None)
+        positions = Positions.of_packed(queries, keys, None, query.shape[0], None, is_aligned=False)
         attn_masks = [same_sequence(queries, keys), positions.mask(mask)]
         if query.lengths() is not None:  # a gap may hold NaN
             q_values = torch.where(queries.is_used[:, None], q_values, 0)

@@ -21,7 +21,9 @@ def arrange(
 ) -> Arranged:
     queries = packing(given.q_starts, given.q_lengths, query.shape[0], ends=given.kv_lengths)
     keys = packing(given.kv_starts, given.kv_lengths, key.shape[0])
-    positions = Positions.of_packed(queries, keys, given.surplus(), given.q_starts.shape[0], given.max_k)
+    positions = Positions.of_packed(
+        queries, keys, given.surplus(), given.q_starts.shape[0], given.max_k, given.is_aligned
+    )
     query = torch.where(queries.is_used[:, None, None], query, 0)  # else a NaN in spare room would reach the gradients
     query, key, value = query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None]
 

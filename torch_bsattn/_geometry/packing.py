@@ -65,15 +65,16 @@ class Positions(NamedTuple):
     surplus: Tensor | None  # how many more queries than keys each query's sequence has, or 0: [B, Lq or 1]
     sequence_count: int
     longest: int | None  # a mask's tensors must cover so many positions; with None, it may have none
+    is_aligned: bool = False  # each sequence's queries lie where its keys do
 
     @staticmethod
     def of_packed(
-        queries: Packing, keys: Packing, surplus: Tensor | None, count: int, longest: int | None
+        queries: Packing, keys: Packing, surplus: Tensor | None, count: int, longest: int | None, is_aligned: bool
     ) -> Positions:
         """`surplus` is by sequence."""
         numbers = queries.sequence[None], keys.sequence[None]
         surplus = None if surplus is None else surplus[queries.sequence][None]
-        return Positions(numbers, queries.position[None], keys.position[None], surplus, count, longest)
+        return Positions(numbers, queries.position[None], keys.position[None], surplus, count, longest, is_aligned)
 
     def mask(self, mask: Mask | None, rows: Tensor | None = None) -> Mask | None:
         """It is bounded as under `Mask.shift`. `rows` is the surplus for tensors that have a row for each query."""
@@ -83,9 +84,12 @@ class Positions(NamedTuple):
             raise ValueError(f"bigbird depends on the length, and the sequences have many; pass another mask, {PAD}")
         operands = tuple([self._fitted(operand, has_own_rows=rows is not None) for operand in mask._operands])
         own = self if rows is None else Positions(self.sequences, self.q, self.kv, rows, self.sequence_count, None)
-        return Mask(mask._label, *own.moved(syntax.apply("bounded", mask._source), operands), mask._depth + 1)
+        return Mask(mask._label, *own._moved(syntax.apply("bounded", mask._source), operands), mask._depth + 1)
 
-    def moved(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
+    def score(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
+        return self._moved(syntax.apply("aligned", source) if self.is_aligned else source, operands)
+
+    def _moved(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
         tables = [*self.sequences, self.q, self.kv, *([] if self.surplus is None else [self.surplus])]
         moves = [(syntax.B, 0, False), *([] if self.surplus is None else [(syntax.SURPLUS, 4, False)])]
         moves += [(syntax.Q, 2, self.q.dim() == 1), (syntax.KV, 3, self.kv.dim() == 1)]

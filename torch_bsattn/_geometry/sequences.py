@@ -32,6 +32,7 @@ class Sequences(NamedTuple):
     max_q: int  # 0 if the host cannot read it
     max_k: int  # likewise
     is_broken: Tensor | None  # bool; None if every value was checked
+    is_aligned: bool = False  # the queries and the keys have the very same offsets
 
     def surplus(self) -> Tensor:
         return (self.q_lengths - self.kv_lengths).clamp(min=0)
@@ -98,7 +99,10 @@ def checked(
     ]
     unread = [flag.to(query.device) for flag in flags if flag is not None]
     is_broken = torch.stack(unread).any(0) if unread else None
-    return Sequences(q_starts, q_lengths, kv_starts, kv_lengths, pages, most_queries or 0, most_keys or 0, is_broken)
+    is_aligned = cu_seq_q is cu_seq_k and seqused_k is None
+    return Sequences(
+        q_starts, q_lengths, kv_starts, kv_lengths, pages, most_queries or 0, most_keys or 0, is_broken, is_aligned
+    )
 
 
 def _longest(name: str, claimed: int | Tensor) -> int | None:

@@ -19,6 +19,7 @@ meaning needs a migration in `_released.py`.
                                           queries than keys a query's sequence has, or 0
     ["at", "b", operand, false, x]        x, with "b" read from an operand of shape [B, queries], or the next one of
                                           shape [B, keys]; they agree wherever a pair attends
+    ["aligned", x]                        x, where "q" - "kv" is "own_q" - "own_kv" for every pair that attends
     ["bounded", x]                        x, but empty for a query outside the rows that x spans
     ["spans", length, x]                  x, which has so many rows
     ["checked", x, where, cause, text]    x, which is undefined `where`; `jax_kernels.expr.faults` explains the rest

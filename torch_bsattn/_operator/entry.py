@@ -101,7 +101,7 @@ def _score(
         source, operands = record.score_mod(settings.score_mod, query.device, may_learn)
         operands = division.operands(operands)
         if call.positions is not None:
-            source, operands = call.positions.moved(source, operands)
+            source, operands = call.positions.score(source, operands)
     for name, table in call.biases:
         validation.check_bias_shape(name, _checks.dense_tensor(name, table), sizes, call.batch_axes)
         table = division.table(name, table, ("batch", "heads", "q", "kv")[-table.dim() :])

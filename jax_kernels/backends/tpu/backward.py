@@ -7,7 +7,6 @@ from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -16,8 +15,17 @@ from jax_kernels.arrays import Array
 from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import matmul
 from jax_kernels.backends.tpu.launch import Launch, like
-from jax_kernels.backends.tpu.steps import Step, for_each_step, for_each_strip, nth, repeat, started_early
-from jax_kernels.backends.tpu.tiling import CELL
+from jax_kernels.backends.tpu.layouts import TokensDown
+from jax_kernels.backends.tpu.steps import (
+    Step,
+    copy_if_split,
+    for_each_step,
+    for_each_strip,
+    nth,
+    repeat,
+    started_early,
+)
+from jax_kernels.backends.tpu.tiling import CELL, stored_width
 from jax_kernels.expr.nodes import TRUE
 from jax_kernels.records import Cotangents, Inputs, Saved
 
@@ -28,39 +36,33 @@ _LOOKAHEAD = 2
 def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents) -> list[Array]:
     """(d_query, d_key, d_value, *the learned biases' sums), as `launch` lays arrays out.
 
-    Over several chunks `d_query` is float32.
+    Over several chunks `d_query` may be float32.
     """
     query, key, value = given.query, given.key, given.value
+    of_queries = {"query": launch.queries, "out": launch.outs, "d_out": launch.outs}
     per_query = {"query": query, **saved._asdict(), **cotangents._asdict()}
-    inputs = {name: launch.per_query(array) for name, array in per_query.items()}
-    inputs |= {"key": launch.per_key(key), "value": launch.per_key(value)}
-    key_heads = len(query) // launch.group  # of all examples, also where they share their keys
-    d_key, d_value = (jax.ShapeDtypeStruct((key_heads, *x.shape[1:]), launch.result_dtype(x)) for x in (key, value))
-    outputs = {
-        "d_query": launch.per_query(like(query, jnp.float32 if launch.is_chunked else launch.result_dtype(query))),
-        "d_key": launch.per_key(d_key),
-        "d_value": launch.per_key(d_value),
-    }
-    if launch.is_chunked:
-        inputs["d_query_before"] = launch.per_query(jnp.zeros(query.shape, jnp.float32))
-        # These two are never read: each launch writes its own chunk.
-        for name, array in (("d_key", d_key), ("d_value", d_value)):
-            inputs[f"{name}_before"] = launch.in_hbm(jnp.zeros(array.shape, array.dtype))
-    scratch = {
-        "factor": launch.per_strip_scratch(1),
-        "delta": launch.per_strip_scratch(1),
-        "query_sum": launch.per_strip_scratch(query.shape[-1]),
-        "key_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *key.shape[2:]), jnp.float32),
-        "value_sum": pltpu.VMEM((launch.tiling.chunk_tiles, *value.shape[2:]), jnp.float32),
-    }
+    inputs = {name: launch.per_query(array, of_queries.get(name)) for name, array in per_query.items()}
+    inputs |= {"key": launch.per_key(key, launch.keys), "value": launch.per_key(value, launch.values)}
+    before, outputs, others = launch.summed_over_chunks("d_query", launch.queries, launch.result_dtype(query))
+    inputs |= before
+    scratch = {name: launch.per_strip_scratch(1) for name in ("factor", "delta")}
+    scratch["query_sum"] = launch.per_strip_scratch(stored_width(launch.queries.width))
+    for name, keys in (("key", launch.keys), ("value", launch.values)):
+        gradient = keys.like(
+            len(query) // launch.group, launch.result_dtype(key)
+        )  # each example's, also of shared keys
+        outputs[f"d_{name}"] = launch.per_key(gradient, keys)
+        scratch[f"{name}_sum"] = pltpu.VMEM((launch.tiling.chunk_tiles, *keys.tile), jnp.float32)
+        if launch.is_chunked:  # it is never read: each launch writes its own chunk
+            inputs[f"d_{name}_before"] = launch.in_hbm(jnp.zeros(gradient.shape, gradient.dtype))
     for layout in launch.learned:
         zeros = layout.zeros()
         inputs[f"{layout.sums}_before"], outputs[layout.sums] = layout.block(zeros), layout.block(like(zeros))
         scratch |= layout.scratch(layout.sums)
-    widths = 3 * key.shape[-1] + 2 * value.shape[-1]
+    widths = 3 * launch.keys.width + 2 * launch.values.width
     return launch.run(
-        _kernel, inputs, outputs, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
-    )
+        _kernel, inputs, outputs | others, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
+    )[: len(outputs)]
 
 
 def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
@@ -68,12 +70,18 @@ def _kernel(launch: Launch, refs: SimpleNamespace) -> None:
     is_first = (stack == 0) & (step == 0)
     is_last = (stack == pl.num_programs(1) - 1) & (step == pl.num_programs(2) - 1)
     pl.when(is_first)(lambda: repeat(launch.tiling.chunk_tiles, partial(_begin_tile, refs)))
-    for_each_strip(launch, partial(_begin_strip, refs))
-    for layout in launch.learned:
-        layout.resume_sums(refs, launch.point(refs))
+    for layout, ref in ((launch.queries, refs.query), (launch.outs, refs.out), (launch.outs, refs.d_out)):
+        layout.clean(ref, refs.band)
+    launch.keys.clean(refs.key, refs.chunk)
+    launch.values.clean(refs.value, refs.chunk)
+    for_each_strip(launch, partial(_begin_strip, launch, refs))
+    copy_if_split(launch, refs, source="partial_before", target="query_sum")
+    for bias in launch.learned:
+        bias.resume_sums(refs, launch.point(refs))
     for_each_step(launch, refs, partial(_accumulate, launch, refs))
-    for layout in launch.learned:
-        layout.store_sums(refs, launch.point(refs))
+    for bias in launch.learned:
+        bias.store_sums(refs, launch.point(refs))
+    copy_if_split(launch, refs, source="query_sum", target="partial")
     for_each_strip(launch, partial(_finish_strip, launch, refs))
     pl.when(is_last)(lambda: repeat(launch.tiling.chunk_tiles, partial(_finish_tile, launch, refs)))
 
@@ -83,16 +91,22 @@ def _begin_tile(refs: SimpleNamespace, tile: Array) -> None:
         ref[tile] = jnp.zeros(ref.shape[1:], jnp.float32)
 
 
-def _begin_strip(refs: SimpleNamespace, strip: Any) -> None:
-    products = matmul(refs.out[strip], refs.d_out[strip], (1, 1))  # the matrix unit is idle, and saves a transpose
-    refs.delta[strip] = softmax.diagonal(products, axis=0) - refs.d_lse[strip]
+def _begin_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:
+    layout, at = launch.outs, launch.outs.at(*strip)
+    if layout.axis == 1 and refs.out.dtype != jnp.float32:
+        delta = (refs.out[at].astype(jnp.float32) * refs.d_out[at].astype(jnp.float32)).sum(0, keepdims=True)
+    else:  # the matrix unit is idle, and saves a transpose
+        delta = softmax.diagonal(layout.products(layout.rows(refs.out[at]), refs.d_out[at]), axis=0)
+    refs.delta[strip] = delta - refs.d_lse[strip]
     refs.factor[strip] = softmax.normaliser(refs.row_sum[strip])
     refs.query_sum[strip] = jnp.zeros(refs.query_sum.shape[2:], jnp.float32)
 
 
 def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> None:
-    queries = {step: jnp.concatenate([refs.query[strip] for strip in step.strips]) for step in steps}
-    d_out = {step: jnp.concatenate([refs.d_out[strip] for strip in step.strips]) for step in steps}
+    def of_rows(ref: Any, layout: TokensDown) -> dict[Step, Array]:
+        return {step: layout.joined([ref[layout.at(*strip)] for strip in step.strips]) for step in steps}
+
+    queries, d_out = of_rows(refs.query, launch.queries), of_rows(refs.d_out, launch.outs)
     per_query = refs.row_max, refs.factor, refs.delta
     statistics = {step: [[ref[strip] for ref in per_query] for strip in step.strips] for step in steps}
     # A hidden value must not reach d_scores. To zero it takes transposes, which a narrow matrix unit's schedule has no
@@ -102,9 +116,10 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
     d_queries: dict[Step, list[Array]] = {step: [] for step in steps}  # [width, queries]
 
     def multiply(step: Step, slots: range) -> tuple[Array, Array, Array]:
-        keys, values = step.gather(slots, refs.key), step.gather(slots, refs.value)
-        values = step.visible_rows(slots, values) if zeroes_values else values
-        return keys, matmul(keys, queries[step], (1, 1)), matmul(values, d_out[step], (1, 1))
+        keys, values = step.gather(slots, refs.key, launch.keys), step.gather(slots, refs.value, launch.values)
+        values = step.visible_rows(slots, values, launch.values) if zeroes_values else launch.values.rows(values)
+        products = launch.queries.products(launch.keys.rows(keys), queries[step])
+        return keys, products, launch.outs.products(values, d_out[step])
 
     def differentiate(step: Step, slot: int, column: int, *scores: Array) -> list[Array]:
         products, d_weights = (x[nth(slot % _TILES_AT_ONCE), nth(column)] for x in scores)
@@ -119,11 +134,11 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
     for (step, slots), (keys, *scores) in started_early(parts, multiply, _LOOKAHEAD):
         cells = [[differentiate(step, slot, column, *scores) for column in columns] for slot in slots]
         weights, d_scores = (jnp.block([[both[i] for both in row] for row in cells]) for i in (0, 1))
-        d_values, d_keys = matmul(weights, d_out[step], (1, 0)), matmul(d_scores, queries[step], (1, 0))
-        d_queries[step].append(matmul(step.visible_columns(slots, keys), d_scores, (1, 0)))
+        d_values, d_keys = launch.outs.weighted(weights, d_out[step]), launch.queries.weighted(d_scores, queries[step])
+        d_queries[step].append(matmul(step.visible_columns(slots, keys, launch.keys), d_scores, (1, 0)))
         for i, slot in enumerate(slots):
-            refs.value_sum[step.tiles[slot]] += d_values[nth(i)]
-            refs.key_sum[step.tiles[slot]] += d_keys[nth(i)]
+            refs.value_sum[step.tiles[slot]] += launch.values.nth(d_values, i)
+            refs.key_sum[step.tiles[slot]] += launch.keys.nth(d_keys, i)
 
     for step in steps:
         d_query = reduce(jnp.add, d_queries[step])
@@ -132,10 +147,11 @@ def _accumulate(launch: Launch, refs: SimpleNamespace, steps: list[Step]) -> Non
 
 
 def _finish_strip(launch: Launch, refs: SimpleNamespace, strip: Any) -> None:
-    d_query = (refs.query_sum[strip] * launch.terms.scale).astype(refs.d_query.dtype).T
-    refs.d_query[strip] = d_query + refs.d_query_before[strip] if launch.is_chunked else d_query
+    d_query = launch.queries.columns((refs.query_sum[strip] * launch.terms.scale).astype(refs.d_query.dtype))
+    at = launch.queries.at(*strip)
+    refs.d_query[at] = d_query + refs.d_query_before[at] if launch.is_chunked and not launch.slots else d_query
 
 
 def _finish_tile(launch: Launch, refs: SimpleNamespace, tile: Array) -> None:
-    refs.d_key[tile] = (refs.key_sum[tile] * launch.terms.scale).astype(refs.d_key.dtype)
-    refs.d_value[tile] = refs.value_sum[tile].astype(refs.d_value.dtype)
+    refs.d_key[launch.keys.at(tile)] = (refs.key_sum[tile] * launch.terms.scale).astype(refs.d_key.dtype)
+    refs.d_value[launch.values.at(tile)] = refs.value_sum[tile].astype(refs.d_value.dtype)

@@ -19,7 +19,6 @@ from jax_kernels.problem import Problem
 _COUNTS = (1, 2, 4)  # of strips in a row, and of rows abreast
 _MOST_ROW_CELLS = 8
 _MOST_TILES = 20  # in a step
-_PADDING_CYCLES = 200  # for each strip, to copy the queries into a longer array
 _BIAS_OPERATIONS = 3  # to lay out a bias's cell or sum its gradient; a guess, where the rates are fitted
 # What compiling one cell fewer is worth: a share of the run time, plus cycles of one call.
 _CODE_SHARE, _CODE_CYCLES = 2e-4, 200
@@ -93,9 +92,6 @@ def _best_for(
         return cycles + (cycles * _CODE_SHARE + code_cycles) * tiles * row.cells
 
     price, ladder = best_ladder(full, count, prices * repeats, with_code)
-    strips = ceil_div(scope.q_len, CELL)
-    if strips * CELL % row.q_multiple:
-        price += _PADDING_CYCLES * strips * scope.batch * scope.heads
     return price, Tiling(row, ladder, band_rows, chunk_tiles)
 
 

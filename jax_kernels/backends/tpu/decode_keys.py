@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_kernels.arrays import Array, ceil_div
+from jax_kernels.backends.tpu.layouts import filled
 from jax_kernels.backends.tpu.tiling import CELL
 
 
@@ -50,7 +51,7 @@ class Turned(Cache):
         return lax.rem(unit, self._groups), 0, tile
 
     def each_head(self, blocks: Sequence[Any], scratch: Sequence[Any]) -> Iterator[Array]:
-        return (_filled(jnp.concatenate([block[head] for block in blocks], 1)) for head in range(self.heads))
+        return (filled(jnp.concatenate([block[head] for block in blocks], 1)) for head in range(self.heads))
 
 
 class Pool(Cache):
@@ -74,7 +75,7 @@ class Pool(Cache):
         rows = self.width * columns.dtype.itemsize // 4
         for head in range(self.heads):
             own = lax.bitcast_convert_type(words[head * rows : (head + 1) * rows], jnp.int32)
-            yield _filled(pltpu.bitcast(own, columns.dtype))
+            yield filled(pltpu.bitcast(own, columns.dtype))
 
 
 class InterleavedPool(Pool):
@@ -106,11 +107,3 @@ def of(array: Array, heads: int, is_pool: bool) -> Cache:
     if not is_pool:
         return (Cache if is_whole else Turned)(array, heads)
     return (InterleavedPool if is_whole and heads > 1 and heads * array.dtype.itemsize % 4 == 0 else Pool)(array)
-
-
-def _filled(columns: Array) -> Array:
-    missing = -len(columns) % CELL
-    if not missing:
-        return columns
-    zeros = jnp.zeros((missing * columns.dtype.itemsize // 4, columns.shape[1]), jnp.int32)
-    return pltpu.bitcast(jnp.concatenate([pltpu.bitcast(columns, jnp.int32), zeros]), columns.dtype)

@@ -1,7 +1,7 @@
 """What the forward and backward launches share: the plan, the grid, and how blocks are fetched.
 
-The grid is (example and key head, stack of query heads, block-COO step). Arrays have examples and heads on
-one axis, and tokens on two: [heads, strips or tiles, 128, width], or [heads, strips, 1, 128] for statistics.
+The grid is (example and key head, stack of query heads, block-COO step). Arrays have examples and heads on one axis.
+`layouts` gives their other axes, and a statistic's are [strips, 1, 128].
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_kernels.arrays import Array, bytes_of, namespace, pad_to_multiple
-from jax_kernels.backends.tpu import biases, budget, grid, ladder, pair_tables
+from jax_kernels.backends.tpu import biases, budget, grid, ladder, layouts, pair_tables
+from jax_kernels.backends.tpu.layouts import TokensDown
 from jax_kernels.backends.tpu.tiling import CELL, Tiling
 from jax_kernels.expr import features
 from jax_kernels.plan import typical
-from jax_kernels.plan.planner import plan
 from jax_kernels.problem import Problem
 
 
@@ -39,25 +39,31 @@ class Point(NamedTuple):
     chunk: Array
     band: Array
     sheet: Array | None = None
+    slot: Array | None = None  # of the partial results
 
 
 class Launch:
-    def __init__(self, problem: Problem, tiling: Tiling, group: int) -> None:
+    def __init__(self, problem: Problem, tiling: Tiling, group: int, widths: tuple[int, int]) -> None:
         self.tiling, self.group = tiling, group
         self.scope = scope = problem.scope
         self.target, self.result_dtype = problem.target, problem.result_dtype
         self._key_heads = scope.heads // group
         self._stacks = group // tiling.row.stack
 
+        self.queries, self.outs = (
+            layouts.of(scope.q_len, n, tiling.band_strips, tiling.row.q_multiple) for n in widths
+        )
+        self.keys, self.values = (layouts.of(scope.kv_len, n, tiling.chunk_tiles, CELL) for n in widths)
+
         mask, *others = problem.terms.exprs
-        schedule = plan(mask, scope, problem.target, tiling.row.q_tile, CELL, tiling.chunk_tiles)
-        self._grid = grid.lay_out(schedule, tiling.band_rows)
+        self._grid, schedule = grid.planned(mask, scope, problem.target, tiling)
         self.stride = self._grid.stride
-        self._chunks = schedule.count.shape[2]
+        self._chunks = len(self._grid.coordinates.chunk)
         self.is_chunked = self._chunks > 1
+        self.slots = self._grid.slots
         self._pairs = typical.scheduled_pairs(mask, scope, tiling.row.q_tile, CELL)
         self.clear_slots: dict[int, int] = {}  # of each masked size; known only for a plan made on the host
-        if mask.is_static:
+        if mask.is_static and schedule is not None:
             lists = ladder.abreast(schedule.full, schedule.count, tiling.row.abreast)
             self.clear_slots = tiling.ladder.clear_slots(*lists)
         tables = pair_tables.build(mask, scope, tiling.row.q_tile)
@@ -67,15 +73,42 @@ class Launch:
         self.learned = [self.biases[bias] for bias in self.terms.learned]
         self._mask_blocks = dict(self._blocks_of_mask(tables, cut))
 
-    def per_query(self, array: Any) -> Block:
-        shape = (self.tiling.row.stack, self.tiling.band_strips, *array.shape[2:])
-        return Block(array, self._spec(shape, lambda at: (at.stack, at.band, 0, 0)))
+    def per_query(self, array: Any, layout: TokensDown | None = None) -> Block:
+        """With no layout, it is a statistic."""
+        if layout is None:
+            shape = (self.tiling.row.stack, self.tiling.band_strips, *array.shape[2:])
+            return Block(array, self._spec(shape, lambda at: (at.stack, at.band, 0, 0)))
+        shape = (self.tiling.row.stack, *layout.block())
+        return Block(array, self._spec(shape, lambda at: (at.stack, *layout.index(at.band))))
 
-    def per_key(self, array: Any) -> Block:
-        shape = (None, self.tiling.chunk_tiles, *array.shape[2:])
-        if array.shape[0] < self.scope.batch * self._key_heads:  # the examples share it
-            return Block(array, self._spec(shape, lambda at: (lax.rem(at.key_head, self._key_heads), at.chunk, 0, 0)))
-        return Block(array, self._spec(shape, lambda at: (at.key_head, at.chunk, 0, 0)))
+    def per_key(self, array: Any, layout: TokensDown) -> Block:
+        is_shared = array.shape[0] < self.scope.batch * self._key_heads  # by the examples
+
+        def index(at: Point) -> Any:
+            return lax.rem(at.key_head, self._key_heads) if is_shared else at.key_head, *layout.index(at.chunk)
+
+        return Block(array, self._spec((None, *layout.block()), index))
+
+    def summed_over_chunks(self, name: str, layout: TokensDown, dtype: Any) -> tuple[dict[str, Block], ...]:
+        """(inputs, the output, other outputs) for a result of the queries.
+
+        If few bands meet several chunks, only those have `slots` for their float32 partial results.
+        """
+        heads = self.scope.batch * self.scope.heads
+        result = self.per_query(
+            layout.like(heads, jnp.float32 if self.is_chunked and not self.slots else dtype), layout
+        )
+        if not self.is_chunked:
+            return {}, {name: result}, {}
+        zeros = jnp.zeros(result.array.shape, result.array.dtype)
+        if not self.slots:
+            return {f"{name}_before": result._replace(array=zeros)}, {name: result}, {}
+        partial = jnp.zeros((heads, self.slots * layout.count, layout.tile[1 - layout.axis], CELL), jnp.float32)
+        spec = self._spec(
+            (self.tiling.row.stack, layout.count, *partial.shape[2:]), lambda at: (at.stack, at.slot, 0, 0)
+        )
+        inputs = {f"{name}_before": self.in_hbm(zeros), "partial_before": Block(partial, spec)}
+        return inputs, {name: result}, {"partial": Block(like(partial), spec)}
 
     def per_head_key(self, array: Any) -> Block:
         """For what each query head has of each key."""
@@ -117,19 +150,24 @@ class Launch:
 
         `summed_widths` is that of all the products that the kernel takes for a pair.
         """
-        inputs = {**self._mask_blocks, **inputs}
-        layouts = self.biases.values()
-        scratch = {**scratch, **{key: x for layout in layouts for key, x in layout.scratch(layout.name).items()}}
+        inputs, coordinates = {**self._mask_blocks, **inputs}, self._grid.coordinates
+        of_biases = self.biases.values()
+        scratch = {**scratch, **{key: x for layout in of_biases for key, x in layout.scratch(layout.name).items()}}
         names = [*inputs, *outputs, *scratch]
         updated = [f"{output}_before" for output in outputs]
         carried = updated if self.is_chunked else []
-        aliases = {3 + names.index(key): i for i, key in enumerate(updated) if key in inputs}
+        prefetched = [
+            name for name in ("chunk", "band", "sheet", "slot", "is_split") if getattr(coordinates, name) is not None
+        ]
+        aliases = {len(prefetched) + names.index(key): i for i, key in enumerate(updated) if key in inputs}
         is_shared = sums_over_queries and any(layout.is_shared for layout in self.learned)
         estimate = self._estimate([*inputs.values(), *outputs.values()], summed_widths)
 
-        def body(chunk: Any, band: Any, sheet: Any, *refs: Any) -> None:
-            named = SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)], **dict(zip(names, refs, strict=True)))
-            for layout in layouts:
+        def body(chunk: Any, band: Any, *refs: Any) -> None:
+            named = SimpleNamespace(chunk=chunk[0], band=band[pl.program_id(2)])
+            vars(named).update(zip(names, refs[len(prefetched) - 2 :], strict=True))
+            named.is_split = refs[2][pl.program_id(2)] != 0 if self.slots else None
+            for layout in of_biases:
                 layout.fetch(named, self.point(named))
             kernel(self, named)
 
@@ -139,7 +177,7 @@ class Launch:
             call = pl.pallas_call(
                 body,
                 grid_spec=pltpu.PrefetchScalarGridSpec(
-                    num_scalar_prefetch=3,
+                    num_scalar_prefetch=len(prefetched),
                     grid=(self.scope.batch * self._key_heads, self._stacks, at.steps),
                     in_specs=[block.spec for block in inputs.values()],
                     out_specs=[block.spec for block in outputs.values()],
@@ -156,17 +194,22 @@ class Launch:
                 cost_estimate=estimate,
                 name=name,
             )
-            return list(call(at.chunk, at.band, at.sheet, *arrays.values())), None
+            return list(call(*(getattr(at, name) for name in prefetched), *arrays.values())), None
 
-        coordinates = self._grid.coordinates
         if self.is_chunked:
-            # In whole blocks, since the strict interpreter cannot write a short last block in place.
-            pairs = zip(carried, (out.spec.block_shape or (1, 1) for out in outputs.values()), strict=True)
-            first = [pad_to_multiple(inputs[key].array, shape[1], axis=1) for key, shape in pairs]
-            results = lax.scan(one_chunk, first, coordinates)[0]
-            return [result[:, : block.array.shape[1]] for result, block in zip(results, outputs.values(), strict=True)]
-        only = grid.Coordinates(*(x[0] for x in coordinates))
+            first = [
+                self._in_whole_blocks(inputs[key].array, x) for key, x in zip(carried, outputs.values(), strict=True)
+            ]
+            results = zip(lax.scan(one_chunk, first, coordinates)[0], outputs.values(), strict=True)
+            return [lax.slice(result, [0] * result.ndim, block.array.shape) for result, block in results]
+        only: grid.Coordinates = jax.tree.map(lambda x: x[0], coordinates)
         return one_chunk([], only._replace(steps=len(only.band)))[0]
+
+    def _in_whole_blocks(self, array: Array, output: Block) -> Array:
+        """Unlike a chip, the strict interpreter cannot write a short last block in place."""
+        for axis, size in enumerate(output.spec.block_shape or () if self.target.platform != "tpu" else ()):
+            array = pad_to_multiple(array, size or 1, axis)
+        return array
 
     def _estimate(self, blocks: list[Block], summed_widths: int) -> pl.CostEstimate:
         """Of the mean launch, so that XLA can hide collectives behind it. Each array is taken to move once in all."""
@@ -175,8 +218,8 @@ class Launch:
         return pl.CostEstimate(flops=2 * pairs * summed_widths, transcendentals=pairs, bytes_accessed=moved)
 
     def _spec(self, shape: tuple[int | None, ...], index: Callable[[Point], Any], **options: Any) -> pl.BlockSpec:
-        def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, band: Any, sheet: Any) -> Any:
-            return index(Point(key_head, key_head * self._stacks + stack, chunk[0], band[step], sheet[step]))
+        def index_map(key_head: Array, stack: Array, step: Array, chunk: Any, *tables: Any) -> Any:
+            return index(Point(key_head, key_head * self._stacks + stack, chunk[0], *(x[step] for x in tables[:3])))
 
         return pl.BlockSpec(shape, index_map, **options)
 

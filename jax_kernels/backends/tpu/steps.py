@@ -21,6 +21,7 @@ from jax_kernels.arrays import Array
 from jax_kernels.backends.softmax import Leaf
 from jax_kernels.backends.tpu import grid
 from jax_kernels.backends.tpu.launch import Launch
+from jax_kernels.backends.tpu.layouts import TokensDown, filled
 from jax_kernels.backends.tpu.pair_tables import WORD
 from jax_kernels.backends.tpu.tiling import CELL
 from jax_kernels.biases.kinds import Bias
@@ -60,23 +61,22 @@ class Step:
         every = range(len(self.tiles))
         return [every[first : first + count] for first in every[::count]]
 
-    def gather(self, slots: range, ref: Any) -> Array:
-        """These slots' tiles of a per-key block, one under another."""
-        return jnp.concatenate([ref[self.tiles[slot]] for slot in slots])
+    def gather(self, slots: range, ref: Any, layout: TokensDown) -> Array:
+        """These slots' tiles of a per-key block, one after another."""
+        return layout.joined([ref[layout.at(self.tiles[slot])] for slot in slots])
 
     def _may_hide(self, slots: range) -> bool:
         return self._launch.terms.visible != TRUE and slots[-1] >= self._clear
 
-    def visible_rows(self, slots: range, gathered: Array) -> Array:
-        """What `gather` gave, with zeros for the keys that no query attends to."""
-        return self.visible_columns(slots, gathered).T if self._may_hide(slots) else gathered
+    def visible_rows(self, slots: range, gathered: Array, layout: TokensDown) -> Array:
+        """What `gather` gave, as rows, with zeros for the keys that no query attends to."""
+        return (
+            filled(self.visible_columns(slots, gathered, layout)).T if self._may_hide(slots) else layout.rows(gathered)
+        )
 
-    def visible_columns(self, slots: range, gathered: Array) -> Array:
-        """The transpose of what `gather` gave, with zeros for the keys that no query attends to.
-
-        With the keys on the lanes, one register of flags serves a whole tile, in any dtype.
-        """
-        visible, columns = self._launch.terms.visible, gathered.T
+    def visible_columns(self, slots: range, gathered: Array, layout: TokensDown) -> Array:
+        """Likewise as columns. With the keys on the lanes, one register of flags serves a whole tile, in any dtype."""
+        visible, columns = self._launch.terms.visible, layout.columns(gathered)
         if not self._may_hide(slots):
             return columns
         words = pltpu.bitcast(columns, jnp.int32)
@@ -200,6 +200,16 @@ def for_each_strip(launch: Launch, visit: Callable[[tuple[int, Array]], None]) -
                 visit((head, i * unroll + strip))
 
     repeat(strips // unroll, turn)
+
+
+def copy_if_split(launch: Launch, refs: SimpleNamespace, source: str, target: str) -> None:
+    """Between scratch and the band's slot for its partial results, if it has one."""
+
+    def copy(strip: tuple[int, Array]) -> None:
+        getattr(refs, target)[strip] = getattr(refs, source)[strip]
+
+    if launch.slots:
+        pl.when(refs.is_split)(lambda: for_each_strip(launch, copy))
 
 
 def repeat(count: Any, body: Callable[[Array], None]) -> None:

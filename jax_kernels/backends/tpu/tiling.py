@@ -15,6 +15,11 @@ from jax_kernels.backends.tpu.ladder import Ladder
 CELL = 128
 
 
+def stored_width(width: int) -> int:
+    """In VMEM, where 16 rows of bfloat16 make a register."""
+    return width + -width % 16
+
+
 class RowShape(NamedTuple):
     stack: int  # heads in a row; they share a key head
     strips: int  # of each head
@@ -49,7 +54,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Workload:
-    """What a kernel is given, beside the Problem. Widths are padded to whole cells."""
+    """What a kernel is given, beside the Problem. The widths are those in VMEM."""
 
     backward: bool
     group: int  # query heads on one key head
@@ -59,5 +64,10 @@ class Workload:
 
     @property
     def work(self) -> float:
-        """Matrix work relative to bf16 at width 128. A float32 product is six bf16 ones."""
-        return (self.width + self.v_width) / (2 * CELL) * (6 if self.itemsize == 4 else 1)
+        """Matrix work relative to bf16 at width 128. A float32 product is six bf16 ones.
+
+        A product that sums over the width fills the matrix unit's depth with zeros. The others stream the width.
+        """
+        summed = [width + -width % CELL for width in (self.width, self.v_width)]
+        passes = (sum(summed) + 2 * self.width + self.v_width) / 5 if self.backward else (summed[0] + self.v_width) / 2
+        return passes / CELL * (6 if self.itemsize == 4 else 1)
