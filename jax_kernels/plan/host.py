@@ -21,6 +21,7 @@ from jax_kernels.problem import Terms
 
 _FEW_KEYS = 1 << 17  # up to here it is quicker to try every key than to rule tiles out first
 _FEW_STRETCHES = 8
+_KEYS = np.arange(_FEW_KEYS, dtype=np.int32)
 
 
 class _AnyLength(Reader):
@@ -119,13 +120,14 @@ def _kept(sources: tuple[str, str], numbers: tuple[float, Any], sizes: tuple[int
     def pairs(expr: Expr) -> tuple[np.ndarray, np.ndarray]:
         """(some keys, the expression's values for them). It is false for all others."""
         tries_all = batch * q_len * kv_len <= _FEW_KEYS and not parsed.listed
-        kv = np.arange(kv_len, dtype=np.int32) if tries_all else _candidates(expr, scope, at)
-        return kv, scope.at(expr, at | {"kv": kv}, xp=np) & np.ones((1, 1, 1, len(kv)), bool)
+        kv = _KEYS[:kv_len] if tries_all else _candidates(expr, scope, at)
+        values = np.array(scope.at(expr, at | {"kv": kv}, xp=np), ndmin=4)
+        return kv, np.broadcast_to(values, (*values.shape[:3], len(kv)))
 
     kv, allowed = pairs(parsed.mask)
-    if not allowed.any() or any(pairs(fault.pairs)[1].any() for fault in parsed.faults):
+    of_any = np.flatnonzero(allowed if allowed.size == len(kv) else allowed.any((0, 1, 2)))
+    if not len(of_any) or any(pairs(fault.pairs)[1].any() for fault in parsed.faults):
         return None
-    of_any = np.flatnonzero(allowed.any((0, 1, 2)))
     kv, allowed, terms = kv[of_any], allowed[..., of_any], Terms(numbers[0], modify=parsed.modify)
     seen: Array = allowed.reshape(len(allowed), min(allowed.shape[1], kv_heads), -1, len(kv)).any(2)
     counts, breaks = seen.sum(2, keepdims=True), np.flatnonzero(kv[1:] - kv[:-1] > 1).tolist()

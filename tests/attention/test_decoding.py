@@ -70,7 +70,7 @@ def test_the_tpu_kernel(name, width, dtype, decoded):
 @pytest.mark.parametrize("rules_tiles_out", [False, True])
 def test_a_cpu_hands_nothing_to_jax(name, rules_tiles_out, monkeypatch):
     tensors, (mask, allowed) = inputs(2, 4, 3, KEYS, 16, kv_heads=2), CASES[name]
-    monkeypatch.setattr(host, "_FEW_KEYS", 0 if rules_tiles_out else 1 << 20)
+    monkeypatch.setattr(host, "_FEW_KEYS", 0 if rules_tiles_out else host._FEW_KEYS)
     host._kept.cache_clear()
     monkeypatch.delattr(_transports, "call")
     compare(tensors, mask, allowed, garbage=1e30)

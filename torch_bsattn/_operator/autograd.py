@@ -21,7 +21,7 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(static: Any, query: Tensor, *tensors: Tensor) -> Any:
-        return tuple(operators.forward([query, *tensors], *static))
+        return tuple(operators.call_forward([query, *tensors], *static))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -59,7 +59,7 @@ class TokensDown:
         return jnp.concatenate(tiles, self.axis)
 
     def nth(self, tiles: Array, number: int) -> Array:
-        return lax.slice_in_dim(tiles, number * CELL, (number + 1) * CELL, axis=self.axis)
+        return tiles[(*[slice(None)] * self.axis, slice(number * CELL, (number + 1) * CELL))]
 
     def rows(self, tokens: Array) -> Array:
         return tokens
