@@ -16,6 +16,7 @@ from tests.support.mask_strategies import examples, seeded
 from tests.support.reference import BACKENDS, check, inputs, positions
 from torch_bsattn import _transports, masks
 from torch_bsattn._geometry import buckets
+from torch_bsattn._operator import on_host
 
 pytestmark = pytest.mark.default_stack
 
@@ -44,6 +45,7 @@ def shapes(monkeypatch):
         return tensors[0].clone(), *[tensors[0][..., 0].clone() for _ in range(3)]
 
     monkeypatch.setattr(_transports, "call", record)
+    monkeypatch.setattr(on_host, "_MOST_QUERIES", 0)
     return seen
 
 

@@ -45,7 +45,7 @@ def test_windows_with_a_bool_mask_each_and_unequal_groups(device):
 
 
 def test_shared_keys_and_values_are_not_copied(calls):
-    query, (_, key, value) = torch.randn(3, 2, 9, 8), inputs(1, 2, 9, 7, 8)
+    query, (_, key, value) = torch.randn(3, 2, 19, 8), inputs(1, 2, 19, 7, 8)
     out = assert_matches(bsa.block_sparse_attention, sdpa, [query, key, value])[0]
     assert torch.equal(bsa.block_sparse_attention(query, key.expand(3, -1, -1, -1), value.expand(3, -1, -1, -1)), out)
     assert [(call[1].shape, call[1].data_ptr()) for call in calls] == [(key.shape, key.data_ptr())] * 3

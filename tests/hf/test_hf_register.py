@@ -308,7 +308,8 @@ def test_kernels_compile_once_for_each_bucket():
 
     compiles(generate(30, 2)), compiles(generate(31, 2)), compiles(train(40)), compiles(train(41))
     assert compiles(generate(50, 30)) == compiles(train(77)) == compiles(train(128)) == 0
-    assert compiles(generate(120, 12)) == 1
+    assert compiles(generate(120, 12)) == 0  # a new token is planned on the host
+    assert compiles(generate(130, 1)) == 1
 
 
 @pytest.mark.usefixtures("kernels")

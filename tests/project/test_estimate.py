@@ -45,7 +45,8 @@ def test_the_parts_add_up_and_print(chip):
     found = bsa.estimate(attention(masks.causal()), *shapes(1, 2, LENGTH, 64), chip=chip)
     assert names(found) == ["forward", "backward"]
     assert found.kernel_seconds == pytest.approx(sum(seconds for _, seconds in found.kernels))
-    assert 0 < found.floor_seconds < found.kernel_seconds < found.seconds - found.layout_seconds < found.seconds
+    assert 0 < found.floor_seconds < found.kernel_seconds < found.seconds
+    assert found.layout_seconds == 0
     for word in (f"modelled on {chip}", "bsattn_backward", "other operations", "limit", "attend", "bottleneck", "VMEM"):
         assert word in str(found)
 
@@ -71,7 +72,7 @@ def test_a_decode_must_move_only_the_keys_in_reach():
     query, (key, value) = shapes(2, 4, 1, 128, count=1, requires_grad=False)[0], shapes(2, 2, 2048, 128, count=2)
     mask = masks.sliding_window(left=99).shift(2047)
     found = bsa.estimate(attention(mask, enable_gqa=True), query, key.detach(), value.detach())
-    assert names(found) == ["forward"]
+    assert names(found) == ["decode"]
     assert found.floor_seconds == pytest.approx((2 * 2 * 100 + 2 * 4) * 2 * 128 * 2 / 820e9)
 
 
@@ -161,7 +162,7 @@ def test_a_paged_cache_is_priced_by_its_lengths():
 
     short, long = (bsa.estimate(decode, torch.tensor([size, size], dtype=torch.int32)) for size in (512, 4096))
     assert long.floor_seconds == pytest.approx(8 * short.floor_seconds, rel=0.01)
-    assert long.seconds > 2 * short.seconds
+    assert long.kernel_seconds - short.kernel_seconds > (long.floor_seconds - short.floor_seconds) / 2
 
 
 def test_the_matmuls_and_their_gradients():

@@ -25,7 +25,7 @@ from jax_kernels.backends.tpu.steps import (
     repeat,
     started_early,
 )
-from jax_kernels.backends.tpu.tiling import CELL, stored_width
+from jax_kernels.backends.tpu.tiling import CELL, filled_width, stored_width
 from jax_kernels.expr.nodes import TRUE
 from jax_kernels.records import Cotangents, Inputs, Saved
 
@@ -59,7 +59,8 @@ def backward(launch: Launch, given: Inputs, saved: Saved, cotangents: Cotangents
         zeros = layout.zeros()
         inputs[f"{layout.sums}_before"], outputs[layout.sums] = layout.block(zeros), layout.block(like(zeros))
         scratch |= layout.scratch(layout.sums)
-    widths = 3 * launch.keys.width + 2 * launch.values.width
+    width, v_width = launch.keys.width, launch.values.width
+    widths = filled_width(width) + filled_width(v_width) + 2 * stored_width(width) + stored_width(v_width)
     return launch.run(
         _kernel, inputs, outputs | others, scratch, name="bsattn_backward", sums_over_queries=True, summed_widths=widths
     )[: len(outputs)]

@@ -27,7 +27,7 @@ from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.backends.tpu import budget, decode_keys, decode_tables, pair_tables
 from jax_kernels.backends.tpu.decode_tables import SUBLANES
-from jax_kernels.backends.tpu.tiling import CELL
+from jax_kernels.backends.tpu.tiling import CELL, filled_width
 from jax_kernels.compose.merge import merged
 from jax_kernels.expr.nodes import TRUE, Expr, evaluate
 from jax_kernels.plan import planner
@@ -64,7 +64,7 @@ def _sizes(problem: Problem, inputs: Inputs) -> _Sizes:
     scope, chip, key, is_pool = problem.scope, problem.target.chip, inputs.key, problem.address.is_pool
     kv_heads = problem.address(key, inputs.pages).shape[1]
     rows = ceil_div(inputs.query.shape[1] // kv_heads * scope.q_len, SUBLANES) * SUBLANES
-    widths = sum(ceil_div(x.shape[3], CELL) * CELL for x in (key, inputs.value))
+    widths = sum(filled_width(x.shape[3]) for x in (key, inputs.value))
     nodes = {node for expr in problem.terms.exprs for node in expr.walk()}
     tables = len(
         {arg for node in nodes if "kv" in node.reads for arg in node.args if "kv" not in arg.reads and arg.reads}
@@ -196,7 +196,7 @@ class _Decoding:
         for name, (array, shape, pieces, index) in self._of_tiles().items():
             where = (functools.partial(self._fetched, index, *divmod(n, pieces)) for n in range(size.slots * pieces))
             blocks[name] = [(array, spec(shape, index)) for index in where]
-        lanes = ceil_div(self._caches[1].width, CELL) * CELL, CELL, CELL
+        lanes = filled_width(self._caches[1].width), CELL, CELL
         outputs = [jax.ShapeDtypeStruct((units * size.heads, size.rows, n), jnp.float32) for n in lanes]
         scratch = [cache.scratch(size.slots) for cache in self._caches]
         lists = {**blocks, "outputs": outputs, "key_scratch": scratch[0], "value_scratch": scratch[1]}

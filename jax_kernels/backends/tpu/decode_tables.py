@@ -19,7 +19,7 @@ from jax_kernels.expr.scope import Scope
 SUBLANES = 8
 
 
-class Tables(NamedTuple):
+class _Tables(NamedTuple):
     """`exprs` read "kv", "score" and features, whose side is the name of a field here. Floats keep their bits."""
 
     exprs: tuple[Expr, ...]
@@ -34,7 +34,7 @@ def in_rows(x: Array, group: int) -> Array:
     return pad_to_multiple(x.reshape(len(x), -1, group * x.shape[2], x.shape[3]), SUBLANES, 2, mode="edge")
 
 
-def cut(exprs: Sequence[Expr], scope: Scope, group: int) -> Tables:
+def cut(exprs: Sequence[Expr], scope: Scope, group: int) -> _Tables:
     found: dict[str, list[Array]] = {"rows": [], "keys": [], "pairs": []}
     leaves: dict[Expr, Expr] = {}
 
@@ -49,7 +49,7 @@ def cut(exprs: Sequence[Expr], scope: Scope, group: int) -> Tables:
         return leaves.get(node)
 
     inner = tuple(rewrite(expr, hoist) for expr in exprs)
-    return Tables(inner, *(jnp.stack(jnp.broadcast_arrays(*x), 2) if x else None for x in found.values()))
+    return _Tables(inner, *(jnp.stack(jnp.broadcast_arrays(*x), 2) if x else None for x in found.values()))
 
 
 def _table(node: Expr, scope: Scope) -> tuple[str, Array] | None:

@@ -14,7 +14,7 @@ from jax_kernels.backends import softmax
 from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.steps import Step, copy_if_split, for_each_step, for_each_strip, nth, started_early
-from jax_kernels.backends.tpu.tiling import CELL, stored_width
+from jax_kernels.backends.tpu.tiling import CELL, filled_width, stored_width
 from jax_kernels.records import Inputs
 
 _LOOKAHEAD = 8  # cells
@@ -34,7 +34,7 @@ def forward(launch: Launch, given: Inputs) -> list[Array]:
     before, out, others = launch.summed_over_chunks("out", launch.outs, launch.result_dtype(query))
     scratch = {"total": launch.per_strip_scratch(stored_width(launch.outs.width))}
     outputs = out | dict.fromkeys(Running._fields, launch.per_query(statistic)) | others
-    widths = launch.keys.width + launch.values.width
+    widths = filled_width(launch.keys.width) + stored_width(launch.values.width)
     return launch.run(
         _kernel, inputs | before, outputs, scratch, name="bsattn_forward", sums_over_queries=False, summed_widths=widths
     )[:3]

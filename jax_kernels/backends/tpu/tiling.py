@@ -20,6 +20,11 @@ def stored_width(width: int) -> int:
     return width + -width % 16
 
 
+def filled_width(width: int) -> int:
+    """On the lanes, or in a product that sums over it."""
+    return width + -width % CELL
+
+
 class RowShape(NamedTuple):
     stack: int  # heads in a row; they share a key head
     strips: int  # of each head
@@ -68,6 +73,6 @@ class Workload:
 
         A product that sums over the width fills the matrix unit's depth with zeros. The others stream the width.
         """
-        summed = [width + -width % CELL for width in (self.width, self.v_width)]
+        summed = [filled_width(self.width), filled_width(self.v_width)]
         passes = (sum(summed) + 2 * self.width + self.v_width) / 5 if self.backward else (summed[0] + self.v_width) / 2
         return passes / CELL * (6 if self.itemsize == 4 else 1)
