@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax_kernels import addressing, backends, records
 from jax_kernels.addressing.contiguous import Contiguous
 from jax_kernels.arrays import Array
-from jax_kernels.backends import Backend, softmax
+from jax_kernels.backends import Backend, Kernels, softmax
 from jax_kernels.backends.softmax import Running
 from jax_kernels.biases.separation import WithBiases
 from jax_kernels.compose.bands import InBands
 from jax_kernels.compose.contained import Contained
 from jax_kernels.compose.lists import WithLists
 from jax_kernels.compose.shards import OnEachShard, OnOneShard
-from jax_kernels.expr import block_maps, dropout, faults
+from jax_kernels.expr import dropout, faults
 from jax_kernels.expr.nodes import TRUE, Expr, apply
 from jax_kernels.expr.parse import Reader
 from jax_kernels.expr.scope import Scope
@@ -46,7 +46,9 @@ class Options(NamedTuple):
 
     def sizes(self, inputs: Inputs) -> tuple[int, int, int, int]:
         """The whole call's batch, heads, queries and keys."""
-        counts = self.shards[:3] if self.shards and self.shards.own else (1, 1, 1)
+        if self.shards and self.shards.sizes:
+            return self.shards.sizes  # type: ignore[return-value]
+        counts = self.shards[:3] if self.shards and self.shards.is_local else (1, 1, 1)
         batch, heads, q_len = (size * count for size, count in zip(inputs.query.shape[:3], counts, strict=True))
         return batch, heads, q_len, addressing.load(self.address)(inputs.key, inputs.pages).shape[2]
 
@@ -119,19 +121,21 @@ def _composed(options: Options, problem: Problem, inputs: Inputs, is_forward: bo
         name, problem = "xla", replace(problem, terms=replace(problem.terms, scales_first=False))
     kernels = backends.attention(name)
     decodes = is_forward and kernels.decodes(problem, inputs)
-    of_tiles: Backend = WithBiases(kernels)
-    of_lists: Backend = WithBiases(backends.attention("xla"))
-    if not kernels.GATHERS and not decodes:
+    retries = _retries(options, problem, decodes)
+
+    def around(kernels: Kernels, stride: int = 1, in_bands: bool = False) -> Backend:
+        backend: Backend = InBands(WithBiases(kernels)) if in_bands else WithBiases(kernels)
+        return Contained(backend, stride) if retries else backend
+
+    needs_order = not kernels.GATHERS and not decodes
+    if needs_order:
         key, value = (problem.address(x, inputs.pages).in_order(x) for x in (inputs.key, inputs.value))
-        of_tiles, inputs = InBands(of_tiles), inputs._replace(key=key, value=value)
-        problem = replace(problem, address=Contiguous)
-    if _retries(options, problem, decodes):
-        stride = TILE if name == "pallas_tpu" and not decodes else 1
-        of_tiles, of_lists = Contained(of_tiles, stride), Contained(of_lists, 1)
+        problem, inputs = replace(problem, address=Contiguous), inputs._replace(key=key, value=value)
+    of_tiles = around(kernels, TILE if name == "pallas_tpu" and not decodes else 1, in_bands=needs_order)
+    backend = WithLists(of_tiles, kernels, around)
     if options.shards is None:
-        return WithFaults(WithLists(of_tiles, of_lists, is_xla=name == "xla")), problem, inputs
-    block_maps.check(problem.terms.mask, problem.scope)
-    return (OnOneShard if options.shards.own else OnEachShard)(WithFaults(of_tiles), options.shards), problem, inputs
+        return WithFaults(backend), problem, inputs
+    return (OnOneShard if options.shards.is_local else OnEachShard)(backend, options.shards), problem, inputs
 
 
 def forward(options: Options, target: Target, *arrays: Array) -> Results:

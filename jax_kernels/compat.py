@@ -29,3 +29,12 @@ def compiler_options(target: Target) -> dict[str, Any]:
     """On 0.7.1, XLA:CPU's newer code generator takes twice as long, and its code is no faster."""
     old_cpu = target.platform == "cpu" and jax.__version_info__ < (0, 7, 2)
     return {"xla_cpu_use_fusion_emitters": False} if old_cpu else {}
+
+
+def scan_parts(params: dict[str, Any], inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """A scan's constants, carry and sliced inputs."""
+    if "num_consts" in params:
+        consts, carry = params["num_consts"], params["num_carry"]
+    else:
+        consts, carry, _ = map(len, params["ft_in"].unpack())
+    return inputs[:consts], inputs[consts : consts + carry], inputs[consts + carry :]

@@ -50,12 +50,14 @@ class Terms:
 
 
 class Lists(NamedTuple):
-    """The key blocks that each query chose. `plan.lists` says what an owner is."""
+    """The key blocks that each query, or each block of queries, chose. `plan.lists` says what an owner is."""
 
-    blocks: Annotated[Array, "owners Lq k"]  # int32
+    blocks: Annotated[Array, "owners rows k"]  # int32; only its shape, while a way is being chosen
     block_size: int
     group: int  # the heads of an owner
     is_by_query: bool  # or else they are walked by key block
+    queries: int = 1  # in a row
+    is_map: bool = False  # a row has a place for each block, which holds that block's number or -1
 
 
 @dataclass(frozen=True)

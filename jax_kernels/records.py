@@ -22,6 +22,7 @@ class Inputs(NamedTuple):
     operands: Annotated[tuple[Array, ...], "..."] = ()  # what the mask and the score_mod read, by number
     # Of a padded call, the true sizes in int32: of the queries, of the keys, and of each axis of each operand.
     extents: Annotated[Array | None, "N"] = None
+    shard: Annotated[Array | None, "3"] = None  # of one shard's call, its numbers along the batch, heads and sequence
 
 
 class Gradients(NamedTuple):

@@ -87,11 +87,11 @@ class _View:
     def __init__(self, route: Route, inputs: Inputs) -> None:
         self._route, self._rule, self._key = route, route.rule, inputs.key
         self.shape = batch, q_len = inputs.query.shape[0], inputs.query.shape[2]
-        self._scope = scope = Scope(batch, route.heads, q_len, inputs.key.shape[2])
+        scope = Scope(batch, route.heads, q_len, inputs.key.shape[2])
         self._size = min(route.rule.block_size, max(q_len, scope.kv_len))
         reader = Reader(scope, inputs.operands, inputs.extents)
         context = faults.unchecked(reader.read(route.context))  # the attention raises for those
-        block_maps.check(context, scope)
+        self._scope = scope = block_maps.mapped(scope, context)
         self.start: Array = np.zeros(1, np.int32)  # the first query's position, in each example
         if route.is_whole and reader.routed_query != Q:
             context = self._moved(context, -self._first(reader.routed_query), scope)

@@ -57,13 +57,19 @@ class Shards(NamedTuple):
     sequence: int = 1
     copies: int = 1
     order: tuple[int, ...] = (0, 1, 2, 3)  # of those four axes, along which the shards are numbered in row-major order
-    devices: tuple[int, ...] = ()  # of each shard, if the call's tensors are whole
-    own: tuple[int, ...] = ()  # or else their shard's numbers along the batch, the heads and the sequence
+    devices: tuple[int, ...] = ()  # of each shard; with `sizes`, the ranks of their processes
+    own: tuple[int, ...] = ()  # the shard's numbers along the batch, the heads and the sequence, in place of the ranks
+    sizes: tuple[int, ...] = ()  # the whole batch, heads, queries and keys, if the call's tensors are one shard's
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a process holds one shard, and not all."""
+        return bool(self.own or self.sizes)
 
     def text(self) -> str:
         """To cross a PyTorch operator. It is JSON, written in a way that torch.compile can follow."""
-        order, devices, own = [", ".join([f"{x}" for x in part]) for part in (self.order, self.devices, self.own)]
-        return f"[[{self.batch}, {self.heads}, {self.sequence}, {self.copies}, [{order}]], [{devices}], [{own}]]"
+        order, devices, sizes = [", ".join([f"{x}" for x in part]) for part in (self.order, self.devices, self.sizes)]
+        return f"[[{self.batch}, {self.heads}, {self.sequence}, {self.copies}, [{order}]], [{devices}], [], [{sizes}]]"
 
 
 @functools.lru_cache(64)
@@ -71,5 +77,7 @@ def read_shards(text: str) -> Shards | None:
     """None for a call on one device, whose text is empty."""
     if not text:
         return None
-    (batch, heads, sequence, copies, *order), devices, *own = json.loads(text)  # the last of each may be left out
-    return Shards(batch, heads, sequence, copies, tuple(*order or [range(4)]), tuple(devices or ()), tuple(*own))
+    (batch, heads, sequence, copies, *order), devices, *others = json.loads(text)  # the last ones may be left out
+    return Shards(
+        batch, heads, sequence, copies, tuple(*order or [range(4)]), tuple(devices or ()), *map(tuple, others)
+    )

@@ -172,6 +172,24 @@ def _decoding() -> Iterator[Case]:
     yield Case(family, "float32, 256 wide", partial(_paged, 2, 2, (64, 64, 2, 256), FP32), ends)
 
 
+def _chosen(heads: int, length: int, count: int, block: int) -> bsa.Mask:
+    return masks.from_block_indices(torch.zeros(heads, length, count, dtype=torch.int32), (1, block)) & masks.causal()
+
+
+def _lists() -> Iterator[Case]:
+    family, length, newer = "chosen blocks", 1 << 15, EVERY_CHIP[1:]
+    yield Case(family, "128 keys", step((1, 16, length, 128), (1, 1, length, 128), partial(_chosen, 1, length, 4, 128)))
+    padded = (1, 6, 50_000, 64), (1, 1, 50_000, 64), lambda: _chosen(1, 50_000, 2, 40) & _documents(50_000), FP32
+    yield Case(family, "float32, 40 keys", step(*padded, softcap=30.0, dropout_p=0.1), ["v4", "v6e"])
+    yield Case(
+        family, "a map of 64 by 64", step((1, 1, length, 128), None, masks.from_blocks(_flags(512, 512), 64)), ["v5e"]
+    )
+    family, shapes = "chosen keys", ((1, 128, length, 576), (1, 1, length, 576))
+    yield Case(family, "576 wide", step(*shapes, partial(_chosen, 1, length, 256, 1), v_width=512), newer[::2])
+    narrow = (1, 16, 2 * length, 64), (1, 1, 2 * length, 64), partial(_chosen, 1, 2 * length, 16, 2), FP32
+    yield Case(family, "float32, runs of 2", step(*narrow), ["v4"])
+
+
 def _biases() -> Iterator[Case]:
     shapes = (2, 2, 100, 128), (2, 1, 200, 128)
     gate, of_query, of_key, of_distance = _learned(2), _learned(2, 100), _learned(2, 200), _learned(2, 201)
@@ -211,4 +229,4 @@ def _matmuls() -> Iterator[Case]:
     yield Case("matmuls", "16k", partial(_products, BF16, (16384, 16384), (512, 512), 16384, 102), ["v5e"])
 
 
-CASES = [case for group in (_masks, _long_keys, _options, _decoding, _biases, _matmuls) for case in group()]
+CASES = [case for group in (_masks, _long_keys, _options, _decoding, _lists, _biases, _matmuls) for case in group()]

@@ -16,8 +16,16 @@ from torch_bsattn._transports import isolation
 
 def peak_bytes(fn: Any, args: Sequence[Any], chip: str) -> int:
     """Inputs and results live throughout. Another array lives from where XLA would store it to its last use."""
+    return peak_of(traced(fn, args, chip, ()))
+
+
+def traced(fn: Any, args: Sequence[Any], chip: str, axes: Sequence[tuple[str, int]]) -> Body:
+    """`axes` are the names and sizes that its collectives use."""
     with isolation.tracing(Target("tpu", CHIPS[chip])):
-        body = graph.read(jax.make_jaxpr(fn)(*args))
+        return graph.read(jax.make_jaxpr(fn, axis_env=axes)(*args))
+
+
+def peak_of(body: Body) -> int:
     kept = [x for node in body.walk() if node.name == "pallas_call" for x in node.inputs]
     return sum(map(_bytes, body.inputs)) + _peak(body, graph.ancestors([*body.outputs, *kept]))
 

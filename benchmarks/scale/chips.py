@@ -2,7 +2,6 @@
 
     python -m benchmarks.scale.chips [--chip v5e] [--chips 16 64 256] [--mask window] [--head-shards 1]
     python -m benchmarks.scale.chips --attention-only
-    python -m benchmarks.scale.chips --balance
 
 Nothing runs, and no large tensor is ever made: the figures are the TPU compiler's.
 """
@@ -23,11 +22,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_bsattn as bsa
-from jax_kernels.compose import reach
-from jax_kernels.compose.exchanges import Own
-from jax_kernels.expr.nodes import KV, Q, apply, constant
-from jax_kernels.expr.scope import Scope
-from jax_kernels.plan.classifier import Classifier
 from jax_kernels.target import GIB, MIB
 from torch_bsattn import masks
 
@@ -156,22 +150,6 @@ def exchanged_bytes(hlo: str) -> Counter[str]:
     return totals
 
 
-def busiest_over_mean(queries: Own, length: int) -> float:
-    """Of the shards' counts of non-empty 128 x 128 tiles under a causal mask."""
-    scope = Scope(1, 1, queries.span, length)
-    shard_masks = (apply("le", KV, queries.position(Q, constant(shard))) for shard in range(queries.count))
-    tiles = [int(Classifier(mask, scope, 128, 128).classify()[0].sum()) for mask in shard_masks]
-    return max(tiles) * len(tiles) / sum(tiles)
-
-
-def print_balance(counts: list[int], length: int) -> None:
-    print("| shards | busiest / mean, in order | as dealt out |\n|---|---|---|")
-    for count in counts:
-        chosen, _ = reach.choose(apply("le", KV, Q), Scope(1, 1, length, length), count)
-        ratios = (busiest_over_mean(route, length) for route in (Own(count, length // count), chosen))
-        print(f"| {count} | " + " | ".join(f"{ratio:.3f}" for ratio in ratios) + " |")
-
-
 def print_scale(args: argparse.Namespace) -> None:
     print("| chips | peak HBM, GiB | fits | exchanged, MiB | attention alone: peak HBM, GiB | exchanged, MiB |")
     print("|---|---|---|---|---|---|")
@@ -200,12 +178,7 @@ def main() -> None:
     parser.add_argument("--head-shards", type=int, default=1, choices=(1, 2, 4, 8))
     parser.add_argument("--length", type=int, default=1 << 20)
     parser.add_argument("--attention-only", action="store_true", help="skip the layer, which takes longest")
-    parser.add_argument("--balance", action="store_true", help="only count each shard's tiles of a causal mask")
-    args = parser.parse_args()
-    if args.balance:
-        print_balance(args.chips, args.length)
-    else:
-        print_scale(args)
+    print_scale(parser.parse_args())
 
 
 if __name__ == "__main__":

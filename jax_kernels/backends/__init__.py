@@ -37,6 +37,9 @@ class Kernels(Backend, Protocol):
     def decodes(self, problem: Problem, inputs: Inputs) -> bool:
         """Whether its forward reads this cache where it lies, and passes over each key that no query attends to."""
 
+    def list_cost(self, problem: Problem, inputs: Inputs) -> float:
+        """Of a pair in `problem.lists`, in pairs of a masked tile; infinite if it cannot walk them."""
+
 
 @runtime_checkable
 class Matmuls(Protocol):

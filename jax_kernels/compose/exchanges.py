@@ -1,7 +1,7 @@
 """How the tokens of a sharded sequence reach the shard that works on them, and their results get back.
 
 Each of `count` shards owns `span` consecutive tokens, and works on a *view* of `length` tokens. The methods
-run inside `shard_map`. `block` is the number of tokens that one element of the axis stands for.
+that move tokens run where `AXIS` names the shards. `block` is the number of tokens that one element of the axis stands for.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import lax
 
-from jax_kernels.arrays import Array
+from jax_kernels.arrays import Array, pad_to_multiple
 from jax_kernels.compose.merge import summed
 from jax_kernels.expr.nodes import TRUE, Expr, apply
 
@@ -44,29 +44,63 @@ class Own:
     def fetch(self, own: Array, shard: Array, axis: int = 2, block: int = 1) -> Array:
         return own
 
+    def cut(self, whole: Array, shard: Array, axis: int, block: int) -> Array:
+        """The view, from an array that has every token."""
+        return lax.dynamic_slice_in_dim(whole, shard * (self.span // block), self.span // block, axis)
+
     def give_back(self, view: Array, shard: Array) -> Array:
         """The transpose of `fetch` on axis 2: a token that several shards saw gets the sum, in float32."""
         return view
 
 
 @dataclass(frozen=True)
-class Mirrored(Own):
-    """For queries whose work grows along the sequence: shards i and count - 1 - i swap second halves."""
+class Striped(Own):
+    """For work that is uneven along the sequence: each shard deals its tokens out to all, a `stripe` at a time."""
+
+    stripe: int
+
+    @property
+    def length(self) -> int:
+        return self.span + -self.span % (self.count * self.stripe)
+
+    def _dealt(self, index: Expr, shard: Expr) -> Expr:
+        if self.stripe == 1:  # distances then only grow by a factor
+            return apply("add", apply("mul", index, self.count), shard)
+        stripe = apply("add", apply("mul", apply("floordiv", index, self.stripe), self.count), shard)
+        return apply("add", apply("mul", stripe, self.stripe), apply("mod", index, self.stripe))
 
     def position(self, index: Expr, shard: Expr) -> Expr:
-        owner = apply("where", apply("lt", index, self.span // 2), shard, apply("sub", self.count - 1, shard))
-        return super().position(index, owner)
+        dealt = self._dealt(index, shard)
+        if self.length == self.span:
+            return dealt
+        return apply("sub", dealt, apply("mul", apply("floordiv", dealt, self.length), self.length - self.span))
+
+    def exists(self, index: Expr, shard: Expr) -> Expr:
+        if self.length == self.span:
+            return TRUE
+        return apply("lt", apply("mod", self._dealt(index, shard), self.length), self.span)
 
     def keeps_whole(self, block: int) -> bool:
-        return self.span % (2 * block) == 0
+        return self.span % block == 0 and self.stripe % block == 0
+
+    def _in_stripes(self, x: Array, axis: int, block: int) -> Array:
+        """From [..., tokens, ...] to [..., turns, shards, stripe, ...]."""
+        x = pad_to_multiple(x, self.length // block, axis)
+        return x.reshape(*x.shape[:axis], -1, self.count, self.stripe // block, *x.shape[axis + 1 :])
 
     def fetch(self, own: Array, shard: Array, axis: int = 2, block: int = 1) -> Array:
-        kept, sent = jnp.split(own, 2, axis)
-        mirror = [(i, self.count - 1 - i) for i in range(self.count)]
-        return jnp.concatenate([kept, lax.ppermute(sent, AXIS, mirror)], axis)
+        sent = jnp.moveaxis(self._in_stripes(own, axis, block), axis + 1, 0)
+        received = jnp.moveaxis(lax.all_to_all(sent, AXIS, 0, 0, tiled=True), 0, axis)
+        return received.reshape(*own.shape[:axis], -1, *own.shape[axis + 1 :])
+
+    def cut(self, whole: Array, shard: Array, axis: int, block: int) -> Array:
+        before, after = whole.shape[:axis], whole.shape[axis + 1 :]
+        stripes = self._in_stripes(jnp.reshape(whole, (*before, self.count, -1, *after)), axis + 1, block)
+        return lax.dynamic_index_in_dim(stripes, shard, axis + 2).reshape(*before, -1, *after)
 
     def give_back(self, view: Array, shard: Array) -> Array:
-        return self.fetch(view, shard)
+        sent = jnp.moveaxis(view.reshape(*view.shape[:2], self.count, -1, self.stripe, *view.shape[3:]), 2, 0)
+        return jnp.moveaxis(lax.all_to_all(sent, AXIS, 0, 0, tiled=True), 0, 3).reshape(view.shape)[:, :, : self.span]
 
 
 @dataclass(frozen=True)
@@ -117,7 +151,7 @@ class Halo(Own):
 
     def fetch(self, own: Array, shard: Array, axis: int = 2, block: int = 1) -> Array:
         parts = [
-            self._pass_on(lax.slice_in_dim(own, start // block, stop // block, axis=axis), -distance)
+            passed_on(self.count, lax.slice_in_dim(own, start // block, stop // block, axis=axis), -distance)
             for distance, start, stop in self._parts()
         ]
         if self.leading:
@@ -126,7 +160,6 @@ class Halo(Own):
         return jnp.concatenate(parts, axis)
 
     def cut(self, whole: Array, shard: Array, axis: int, block: int) -> Array:
-        """The view, from an array that has every key."""
         widths = [(0, 0)] * whole.ndim
         widths[axis] = (self.before // block, self.after // block)
         size = (self.length - self.leading) // block
@@ -142,7 +175,9 @@ class Halo(Own):
             first = lax.psum(view[:, :, : self.leading].astype(jnp.float32), AXIS)
             terms.append(placed(_on_first(first, shard), 0, self.leading))
         for distance, start, stop in self._parts():
-            terms.append(placed(self._pass_on(view[:, :, offset : offset + stop - start], distance), start, stop))
+            terms.append(
+                placed(passed_on(self.count, view[:, :, offset : offset + stop - start], distance), start, stop)
+            )
             offset += stop - start
         return summed(*terms).astype(view.dtype)
 
@@ -155,10 +190,11 @@ class Halo(Own):
         clipped = ((distance, max(start, 0), min(stop, self.span)) for distance, start, stop in ranges)
         return [part for part in clipped if part[1] < part[2]]
 
-    def _pass_on(self, part: Array, distance: int) -> Array:
-        """Sends it `distance` shards on. Where there is no sender, zeros arrive."""
-        pairs = [(i, i + distance) for i in range(self.count) if 0 <= i + distance < self.count]
-        return lax.ppermute(part, AXIS, pairs) if distance else part
+
+def passed_on(count: int, part: Array, distance: int) -> Array:
+    """Sends it `distance` shards on. Where there is no sender, zeros arrive."""
+    pairs = [(i, i + distance) for i in range(count) if 0 <= i + distance < count]
+    return lax.ppermute(part, AXIS, pairs) if distance else part
 
 
 def _on_first(array: Array, shard: Array) -> Array:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_kernels.arrays import Array
 from jax_kernels.compose import reach
-from jax_kernels.compose.exchanges import Gathered, Halo, Own
+from jax_kernels.compose.exchanges import Gathered, Own
 from jax_kernels.expr.faults import Fault
-from jax_kernels.expr.nodes import KV, Expr, Q, apply, constant, rewrite
-from jax_kernels.expr.scope import Scope
+from jax_kernels.expr.nodes import TRUE, Expr, H, apply, constant, rewrite
+from jax_kernels.expr.scope import BlockLists, Documents, Scope, in_blocks
 from jax_kernels.plan import hidden
 from jax_kernels.problem import Problem
 
@@ -41,6 +42,10 @@ class Slice(NamedTuple):
         return tuple(axis for axis in self.axes if not (has_queries and axis.side == "kv"))
 
 
+def _is_whole(division: Own) -> bool:
+    return division.count == 1 or isinstance(division, Gathered)
+
+
 class View:
     """Made from the whole problem, so that sizes, derived tables and dropout are those of an undivided call.
 
@@ -58,12 +63,16 @@ class View:
         self.slices: list[Slice] = []
         self._likely: dict[Expr, Expr] = {}
         self._number = {side: self._own_number(side) for side in ("b", "h", "q")}
-        self._number["kv"] = self._number["q"]
+        self._number["kv"] = self._number["q"] if self._divisions["q"].count > 1 else self._own_number("kv")
 
-        queries, keys = self._divisions["q"], self._divisions["kv"]
-        exists = keys.exists(KV, self._number["kv"])
-        if queries.count * queries.span > scope.q_len:
-            exists = apply("and", exists, apply("lt", self._own(Q), scope.q_len))
+        exists = TRUE
+        for side, division in self._divisions.items():
+            exists = apply("and", exists, division.exists(Expr(side), self._number[side]))
+            if division.count * division.span > scope.sizes[side]:
+                exists = apply("and", exists, apply("lt", self._own(Expr(side)), scope.sizes[side]))
+        self._documents = None
+        if scope.documents and _is_whole(self._divisions["kv"]):
+            self._documents = Documents(*map(self._own, scope.documents[:4]), scope.documents.layout)  # type: ignore[call-arg, arg-type]
         own_mask, *others = map(self._own, (whole.terms.mask if mask is None else mask, *whole.terms.exprs[1:]))
         first = {side: self._divisions[side].position(constant(0), self._number[side]) for side in scope.extents}
         self._extents = {side: apply("sub", self._own(x), first[side]) for side, x in scope.extents.items()}
@@ -82,59 +91,47 @@ class View:
 
     def tables(self) -> list[Array]:
         """The whole of each slice. A constant that no part divides stays on the host, and has None."""
-        return [None if self._is_constant(piece) else self._tables[piece.table] for piece in self.slices]
+        tables = (None if self._is_constant(piece) else self._tables[piece.table] for piece in self.slices)
+        return [table.indices if isinstance(table, BlockLists) else table for table in tables]
 
-    def problem(self, shares: Sequence[Array | None], number: Array) -> Problem:
-        """From one part's shares of `tables()`, and its number along the sequence."""
+    def problem(self, own: Sequence[Array | None]) -> Problem:
+        """From what one part has of `tables()`."""
         tables = [
-            self._tables[piece.table] if share is None else self.fetched(piece, share, number)
-            for piece, share in zip(self.slices, shares, strict=True)
+            whole if x is None else replace(whole, indices=x) if isinstance(whole, BlockLists) else x
+            for whole, x in zip((self._tables[piece.table] for piece in self.slices), own, strict=True)
         ]
-        listed = self._problem.scope.listed
-        kept = {
-            n: listed[piece.table] for n, piece in enumerate(self.slices) if piece.table in listed and not piece.axes
-        }
         batch, heads, q_len, kv_len = (division.length for division in self._divisions.values())
-        scope = Scope(batch, heads, q_len, kv_len, tables, self._likely, self._extents, kept)
+        scope = Scope(batch, heads, q_len, kv_len, tables, self._likely, self._extents, self._documents)
         return replace(self._problem, scope=scope, learned=self.learned)
 
     def at(self, numbers: Numbers) -> Problem:
-        """That of one part, where it needs nothing of the others'."""
-        shares = [
-            lax.dynamic_slice(table, *self._window(piece, numbers)) if piece.axes else table
-            for piece, table in zip(self.slices, self.tables(), strict=True)
-        ]
-        return self.problem(shares, numbers.get("q"))
+        """That of one part, cut from the whole tables."""
+        return self.problem([self._cut(piece, numbers, x) for piece, x in zip(self.slices, self.tables(), strict=True)])
 
     def joined(self, gradients: Sequence[Array], numbers: Numbers | None = None) -> tuple[Array, ...]:
-        """From the gradients of whole slices, or of one part's shares, to those of the whole problem's tables."""
+        """From the gradients of whole slices, or of what `at` cut, to those of the whole problem's tables."""
         totals = {table: jnp.zeros(self._tables[table].shape, jnp.float32) for table in self._problem.learned}
         for piece, gradient in zip((self.slices[n] for n in self.learned), gradients, strict=True):
             if numbers is not None:
-                corner = self._window(piece, numbers)[0]
-                gradient = lax.dynamic_update_slice(jnp.zeros_like(totals[piece.table]), gradient, corner)
+                (gradient,) = jax.vjp(functools.partial(self._cut, piece, numbers), totals[piece.table])[1](gradient)
             totals[piece.table] += gradient
         return tuple(totals.values())
 
-    def fetched(self, piece: Slice, share: Array, number: Array) -> Array:
-        """With what the part needs of its neighbours' shares."""
+    def fetched(self, piece: Slice, number: Array, share: Array) -> Array:
+        """From a shard's share of a slice, with what it needs of the others' shares."""
         for axis in piece.axes:
             division = self._divisions[axis.side]
             if axis not in piece.divided:
-                assert isinstance(division, Halo)
                 share = division.cut(share, number, axis.number, axis.block)
             elif axis.block:
                 share = division.fetch(share, number, axis.number, axis.block)
         return share
 
-    def _window(self, piece: Slice, numbers: Numbers) -> tuple[list[Any], list[int]]:
-        """The corner and the sides of a part's share."""
-        sides = list(self._tables[piece.table].shape)
-        corner: list[Any] = [0] * len(sides)
-        for axis in piece.divided:
-            sides[axis.number] //= self._divisions[axis.side].count
-            corner[axis.number] = numbers[axis.side] * sides[axis.number]
-        return corner, sides
+    def _cut(self, piece: Slice, numbers: Numbers, table: Array) -> Array:
+        for side, axis, block in piece.axes:
+            cut = self._divisions[side].cut if block else Own(self._divisions[side].count, 1).cut
+            table = cut(table, numbers[side], axis, block or 1)
+        return table
 
     def _own_number(self, side: str) -> Expr:
         """A divided count, since `axis_index` would tie the program to the order of the devices."""
@@ -149,6 +146,9 @@ class View:
         def moved(node: Expr) -> Expr | None:
             if node.op in self._divisions:
                 return self._divisions[node.op].position(node, self._number[node.op])
+            index, block = in_blocks(node)
+            if index == H and self._divisions["h"].count > 1 and block % self._divisions["h"].span == 0:
+                return apply("floordiv", self._number["h"], block // self._divisions["h"].span)  # one for all its heads
             if not node.is_take:
                 return None
             axes = tuple(axis for side in self._divisions if (axis := self._sliced_axis(node, side)))
@@ -160,7 +160,7 @@ class View:
 
     def _sliced_axis(self, take: Expr, side: str) -> _Axis | None:
         division = self._divisions[side]
-        if division.count == 1 or isinstance(division, Gathered):
+        if _is_whole(division):
             return None
         for axis, (index, size) in enumerate(zip(take.args, self._tables[take.value].shape, strict=True)):
             block = reach.block_of(index, size, side, division.count * division.span)

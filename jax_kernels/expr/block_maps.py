@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,10 +15,7 @@ from jax_kernels.expr.scope import Scope
 
 
 def listed(indices: Array, kv_blocks: int) -> Array:
-    """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing.
-
-    The compiler drops a map that nothing reads, so its size is left to `check`.
-    """
+    """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
 
     def compared(indices: Array) -> Array:
         return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
@@ -30,11 +29,13 @@ def listed(indices: Array, kv_blocks: int) -> Array:
     return lax.platform_dependent(indices, tpu=compared, default=scattered)
 
 
-def check(mask: Expr, scope: Scope) -> None:
-    """Before the mask's listed blocks are read as maps."""
-    for node in mask.walk():
-        if node.is_take and node.value in scope.listed:
-            limits.check_table("a map of blocks", scope.tables[node.value].size)
+def mapped(scope: Scope, *exprs: Expr) -> Scope:
+    """With maps in the place of the lists that these read."""
+    tables = list(scope.tables)
+    for number in sorted({node.value for expr in exprs for node in expr.walk() if scope.reads_lists(node)}):
+        limits.check_table("a map of blocks", tables[number].size)
+        tables[number] = listed(tables[number].indices, tables[number].blocks)
+    return replace(scope, tables=tables)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

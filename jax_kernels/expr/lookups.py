@@ -37,7 +37,7 @@ def _has_an_axis_a_side(node: Expr) -> bool:
 
 def is_lookup(node: Expr, scope: Scope) -> bool:
     """Whether it is a `Lookup` of booleans, which can be summed up by tiles."""
-    return _has_an_axis_a_side(node) and scope.tables[node.value].dtype == np.bool_
+    return _has_an_axis_a_side(node) and scope.tables[node.value].dtype == np.bool_ and not scope.reads_lists(node)
 
 
 def is_irregular(expr: Expr, scope: Scope) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps, distances
 from jax_kernels.expr.nodes import KV, SCORE, TRUE, B, Expr, H, Q, apply, constant, rewrite
-from jax_kernels.expr.scope import BlockLists, Scope
+from jax_kernels.expr.scope import BlockLists, Documents, Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
 
 ARGUMENTS = {"b": B, "h": H, "q": Q, "kv": KV, "score": SCORE, "own_b": B, "own_q": Q, "own_kv": KV}
@@ -126,6 +126,13 @@ class Reader:
             case ["checked", inner, undefined, cause, message]:
                 conditions = self._read(undefined, context), self._read(cause, context)
                 return Expr("checked", (self._read(inner, context, negated), *conditions), message)
+            case ["documents", of_queries, of_keys, layout, inner]:
+                q, kv = context.arguments["q"], context.arguments["kv"]
+                if q.is_take and kv.is_take and kv.args[-1] == KV:  # else something else has moved the keys too
+                    tables = self._table(of_queries, context), self._table(of_keys, context)
+                    starts = (Expr("take", x.args, table) for x, table in zip((q, kv), tables, strict=True))
+                    self._scope.documents = Documents(q, kv, next(starts), next(starts), layout)
+                return self._read(inner, context, negated)
             case ["aligned", inner]:
                 return _by_own_distance(self._read(inner, context, negated), context.arguments)
             case ["here"]:
@@ -190,8 +197,7 @@ class Reader:
         q_len, kv_len = self._scope.q_len, self._scope.kv_len
         match table:
             case ["listed", operand, block_size]:
-                self._scope.listed[len(self._scope.tables)] = BlockLists(self._operands[operand], block_size)
-                return block_maps.listed(self._operands[operand], ceil_div(kv_len, block_size))
+                return BlockLists(self._operands[operand], block_size, ceil_div(kv_len or MAX_LENGTH, block_size))
             case ["bigbird", block_size, *pattern]:
                 # At least square, so that a shifted query finds the row that it had in training.
                 rows, columns = (ceil_div(length, block_size) for length in (max(q_len, kv_len), kv_len))

@@ -20,17 +20,43 @@ def _widened(elements: Array) -> Array:
     return elements.astype(np.float32) if elements.dtype in HALVES else elements
 
 
-def _in_blocks(index: Expr) -> tuple[Expr, int]:
+def in_blocks(index: Expr) -> tuple[Expr, int]:
     """(x, n) if it is `x // n`, or else (itself, 1)."""
     is_divided = index.op == "floordiv" and index.args[1].op == "int" and index.args[1].value > 0
     return (index.args[0], index.args[1].value) if is_divided else (index, 1)
 
 
-class BlockLists(NamedTuple):
-    """What a map of blocks is made from."""
+@dataclass(frozen=True, eq=False)
+class BlockLists:
+    """A table that stands for a bool map of [..., q_blocks, blocks], which `block_maps.mapped` makes if it is needed."""
 
-    indices: Annotated[Array, "... q_blocks k"]  # int32
+    indices: Annotated[Array, "... q_blocks k"]  # int32; a number that is no block's names nothing
     block_size: int  # in keys
+    blocks: int
+    dtype = np.dtype(bool)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.indices.shape[:-1], self.blocks
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) if self.indices.size else 0
+
+
+class Documents(NamedTuple):
+    """What a mask knows of the documents in which it counts positions. Only tokens with the same start attend.
+
+    A key's start and position add up to a number of its own, under `kv_len`. One that is no token starts at -1.
+    """
+
+    q: Expr  # the positions
+    kv: Expr
+    q_start: Expr
+    kv_start: Expr
+    # "scattered"; "in order" if those numbers rise along the keys, and no other pair attends anywhere in the mask; or
+    # "adjacent" if all keys are tokens too.
+    layout: str
 
 
 @dataclass
@@ -42,7 +68,7 @@ class Scope:
     tables: list[Array] = field(default_factory=list)
     likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
     extents: dict[str, Expr] = field(default_factory=dict)  # how many of "q" and "kv" are real, if some are padding
-    listed: dict[int, BlockLists] = field(default_factory=dict)  # by the number of the table
+    documents: Documents | None = None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -65,12 +91,17 @@ class Scope:
     def heads_alike(self, *exprs: Expr) -> int:
         """How many consecutive heads the expressions surely cannot tell apart."""
         readers = [node for expr in exprs for node in expr.walk() if H in node.args] + [H] * (H in exprs)
-        return math.gcd(self.heads, *(_in_blocks(node)[1] for node in readers))
+        return math.gcd(self.heads, *(in_blocks(node)[1] for node in readers))
+
+    def reads_lists(self, node: Expr) -> bool:
+        return node.is_take and isinstance(self.tables[node.value], BlockLists)
 
     def take(self, node: Expr, *indices: Array) -> Array:
         table = self.tables[node.value]
-        xp = namespace(table, *indices)
+        xp = namespace(getattr(table, "indices", table), *indices)
         clamped = tuple(xp.clip(i, 0, size - 1) for i, size in zip(indices, table.shape, strict=True))
+        if isinstance(table, BlockLists):
+            return (xp.asarray(table.indices)[clamped[:-1]] == xp.asarray(clamped[-1])[..., None]).any(-1)
         return _widened(xp.asarray(table)[clamped])
 
     def file(self, values: Array, side: str) -> Expr:
@@ -115,9 +146,9 @@ class Scope:
 
     def _view(self, node: Expr, sizes: Mapping[str, int]) -> Array | None:
         """A take at positions or their blocks as a slice of its table, since a TPU gathers one element at a time."""
-        table, indices = self.tables[node.value], list(map(_in_blocks, node.args))
+        table, indices = self.tables[node.value], list(map(in_blocks, node.args))
         axes = [index.op for index, _ in indices if index.op != "int"]
-        if axes != [axis for axis in sizes if axis in axes]:
+        if axes != [axis for axis in sizes if axis in axes] or self.reads_lists(node):
             return None
         for axis, ((index, block), size) in reversed(list(enumerate(zip(indices, table.shape, strict=True)))):
             before = (slice(None),) * axis

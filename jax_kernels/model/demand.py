@@ -69,14 +69,14 @@ class _RowScope(Scope):
     """Makes only those rows of a listed map that are read, since the whole may not fit."""
 
     def take(self, node: Expr, *indices: Array) -> Array:
-        if node.value not in self.listed or any("kv" in index.reads for index in node.args[:-1]):
+        if not self.reads_lists(node) or any("kv" in index.reads for index in node.args[:-1]):
             return super().take(node, *indices)
         shape = self.tables[node.value].shape
         *row, block = (
             jnp.clip(index, 0, size - 1) + jnp.zeros((1, 1, 1, 1), jnp.int32)
             for index, size in zip(indices, shape, strict=True)
         )
-        rows = block_maps.listed(self.listed[node.value].indices[tuple(row)][..., 0, :], shape[-1])
+        rows = block_maps.listed(self.tables[node.value].indices[tuple(row)][..., 0, :], shape[-1])
         return jnp.take_along_axis(rows, block, -1)
 
 

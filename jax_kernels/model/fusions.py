@@ -13,7 +13,8 @@ from jax_kernels.model.operations import Describer, Operation
 
 _UPDATES = ("dynamic_update_slice", "scatter")  # in place
 _ENDS = ("reduce", "arg", "dot_general", *_UPDATES)  # they take in what makes their operands, and store their result
-_ALONE = ("gather", "sort", "top_k", "cum", *graph.CONTROL)
+COLLECTIVES = ("ppermute", "all_to_all", "all_gather", "reduce_scatter", "psum")
+_ALONE = ("gather", "sort", "top_k", "cum", *COLLECTIVES, *graph.CONTROL)
 _PARTS = ("slice", "dynamic_slice", "gather")
 
 

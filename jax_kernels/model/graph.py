@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_kernels.compat import scan_parts
+
 _CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
 CONTROL = ("cond", "while", "scan", "pallas_call")
 
@@ -158,7 +160,7 @@ class _Reader:
         if name == "multiple_of" or (name == "convert_element_type" and inputs[0].aval.dtype == params["new_dtype"]):
             return inputs[:1]
         if name == "scan" and self._grid is not None and params["unroll"] in (0, params["length"]):
-            consts, carry, _ = _scan_parts(params, inputs)
+            consts, carry, _ = scan_parts(params, inputs)
             for _ in range(params["length"]):
                 carry = self._inline(params["jaxpr"], consts + carry)
             return carry
@@ -193,7 +195,7 @@ class _Reader:
         _link(node.outputs, carry)
 
     def _scan(self, node: Node) -> None:
-        consts, carry, sliced = _scan_parts(node.params, node.inputs)
+        consts, carry, sliced = scan_parts(node.params, node.inputs)
         node.first = carry + sliced
         inputs = [Value(aval) for aval in node.params["jaxpr"].in_avals[len(consts) :]]
         turn = self.body(node.params["jaxpr"], consts + inputs, inputs)
@@ -226,16 +228,7 @@ class _Reader:
 
 def carried(scan: Node) -> int:
     """How many of a scan's results are its carry."""
-    return len(_scan_parts(scan.params, scan.inputs)[1])
-
-
-def _scan_parts(params: dict[str, Any], inputs: list[Value]) -> tuple[list[Value], list[Value], list[Value]]:
-    """A scan's constants, carry and sliced inputs."""
-    if "num_consts" in params:
-        consts, carry = params["num_consts"], params["num_carry"]
-    else:
-        consts, carry, _ = map(len, params["ft_in"].unpack())
-    return inputs[:consts], inputs[consts : consts + carry], inputs[consts + carry :]
+    return len(scan_parts(scan.params, scan.inputs)[1])
 
 
 def _link_plain(node: Node, is_foldable: bool) -> None:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_kernels.arrays import Array, changed_if
 from jax_kernels.backends import Backend
-from jax_kernels.expr import block_maps, distances, ranges
+from jax_kernels.expr import distances, ranges
 from jax_kernels.expr.faults import Fault
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.ranges import Interval
@@ -41,7 +41,6 @@ def undecided(faults: Sequence[Fault], scope: Scope) -> tuple[Fault, ...]:
     for fault in left:
         if (query := first_query(fault.pairs, False)) is not None:
             raise error(fault.messages, query)
-        block_maps.check(fault.pairs, scope)
     return tuple(left)
 
 
@@ -64,6 +63,8 @@ def _may_hold(condition: Expr, scope: Scope) -> Array:
                 values = scope.per_token(node, jnp)
             elif distances.goes_by_distance(node):
                 values = distances.tabulated(node, scope, jnp)
+            elif scope.reads_lists(node):
+                return ranges.MAYBE
             elif node.is_take:
                 values = jnp.asarray(scope.tables[node.value])
                 values = values.astype(np.float32) if jnp.issubdtype(values.dtype, jnp.floating) else values

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -24,24 +25,12 @@ _FEW_STRETCHES = 8
 _KEYS = np.arange(_FEW_KEYS, dtype=np.int32)
 
 
-class _AnyLength(Reader):
-    """It is given only the operands' forms, and makes no map of the blocks that one lists."""
-
-    def _build(self, table: Any) -> Array:
-        if isinstance(table, int):
-            return self._operands[table]
-        lists = self._operands[table[1]]
-        self._scope.listed[len(self._scope.tables)] = BlockLists(lists, table[2])
-        return jax.ShapeDtypeStruct((*lists.shape[:-1], 2), bool)
-
-
 class _HostScope(Scope):
     def take(self, node: Expr, *indices: Array) -> Array:
-        table, is_listed = self.tables[node.value], node.value in self.listed
-        clamped = [np.minimum(np.maximum(i, 0), n - 1) for i, n in zip(indices, table.shape, strict=True)]
-        if not is_listed:
-            return table[tuple(clamped)]
-        return (table[tuple(clamped[:-1])] == np.asarray(indices[-1])[..., None]).any(-1)
+        """`np.clip` alone would take longer than this."""
+        if isinstance(table := self.tables[node.value], BlockLists):
+            return super().take(node, *indices)
+        return table[tuple([np.minimum(np.maximum(i, 0), n - 1) for i, n in zip(indices, table.shape, strict=True)])]
 
 
 class _Parsed(NamedTuple):
@@ -49,22 +38,21 @@ class _Parsed(NamedTuple):
     modify: Expr
     faults: list[faults.Fault]
     operands: list[int]  # of each table; -1 is the call's sizes
-    listed: dict[int, BlockLists]
+    lists: dict[int, BlockLists]  # by the number of the table
 
 
 @functools.lru_cache(256)
 def _parsed(sources: tuple[str, str], softcap: float | None, heads: int, forms: tuple[Any, ...]) -> _Parsed | None:
     scope, operands = Scope(0, heads, 0, 0), [jax.ShapeDtypeStruct(*form) for form in forms]
     sizes = jax.ShapeDtypeStruct((2 + sum(x.ndim for x in operands),), np.int32)
-    reader = _AnyLength(scope, operands, sizes)
+    reader = Reader(scope, operands, sizes)
     mask, modify = reader.read(sources[0]), reader.read_score(sources[1], softcap)
     if any(node.op in OPERATIONS and node.op not in IN_NUMPY for expr in (mask, modify) for node in expr.walk()):
         return None
-    tables = [scope.listed[n].indices if n in scope.listed else table for n, table in enumerate(scope.tables)]
+    lists = {n: table for n, table in enumerate(scope.tables) if isinstance(table, BlockLists)}
+    tables = [lists[n].indices if n in lists else table for n, table in enumerate(scope.tables)]
     numbers = [next((n for n, x in enumerate(operands) if x is table), -1) for table in tables]
-    return _Parsed(
-        faults.unchecked(mask), faults.unchecked(modify), faults.found_in(mask, modify), numbers, scope.listed
-    )
+    return _Parsed(faults.unchecked(mask), faults.unchecked(modify), faults.found_in(mask, modify), numbers, lists)
 
 
 class Kept(NamedTuple):
@@ -112,14 +100,14 @@ def _kept(sources: tuple[str, str], numbers: tuple[float, Any], sizes: tuple[int
         return None
     arrays = [np.frombuffer(data, dtype).reshape(shape) for data, shape, dtype in stored]
     arrays.append(np.array([q_len, kv_len, *(size for x in arrays for size in x.shape)], np.int32))
-    scope = _HostScope(
-        batch, heads, q_len, kv_len, [arrays[number] for number in parsed.operands], listed=parsed.listed
-    )
+    scope = _HostScope(batch, heads, q_len, kv_len, [arrays[number] for number in parsed.operands])
+    for number, lists in parsed.lists.items():
+        scope.tables[number] = replace(lists, indices=scope.tables[number])
     at = dict(zip(("b", "h", "q"), np.indices((batch, heads, q_len, 1), np.int32, sparse=True), strict=False))
 
     def pairs(expr: Expr) -> tuple[np.ndarray, np.ndarray]:
         """(some keys, the expression's values for them). It is false for all others."""
-        tries_all = batch * q_len * kv_len <= _FEW_KEYS and not parsed.listed
+        tries_all = batch * q_len * kv_len <= _FEW_KEYS and not parsed.lists
         kv = _KEYS[:kv_len] if tries_all else _candidates(expr, scope, at)
         values = np.array(scope.at(expr, at | {"kv": kv}, xp=np), ndmin=4)
         return kv, np.broadcast_to(values, (*values.shape[:3], len(kv)))
@@ -152,7 +140,7 @@ def _candidates(expr: Expr, scope: Scope, at: dict[str, np.ndarray]) -> np.ndarr
         ends = [ranges.over(index, leaf, known) for index in node.args]
         if all(x is not None and (x.low is x.high or np.array_equal(*x)) for x in ends):
             return Interval(*[scope.take(node, *(x.low for x in ends))] * 2)  # type: ignore[union-attr]
-        return ranges.MAYBE if node.value in scope.listed or scope.tables[node.value].dtype == np.bool_ else None
+        return ranges.MAYBE if scope.tables[node.value].dtype == np.bool_ else None
 
     may_hold = (ranges.over(expr, leaf, known) or ranges.MAYBE).high & np.ones((1, 1, 1, len(firsts)), bool)
     kv = (firsts[may_hold.any((0, 1, 2)), None] + np.arange(TILE, dtype=np.int32)).ravel()

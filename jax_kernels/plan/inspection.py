@@ -31,8 +31,7 @@ class Question(NamedTuple):
     def read(self, operands: Sequence[Array], arguments: Mapping[str, Expr] = ARGUMENTS) -> tuple[Expr, Scope]:
         scope = Scope(self.batch, self.heads, self.q_len, self.kv_len)
         mask = faults.unchecked(Reader(scope, operands).read(self.mask, arguments))
-        block_maps.check(mask, scope)
-        return mask, scope
+        return mask, block_maps.mapped(scope, mask)
 
 
 def dense(question: Question, target: Target, *operands: Array) -> tuple[Array]:

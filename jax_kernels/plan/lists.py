@@ -12,9 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
+from jax_kernels.backends.sorting import sorted_rows
 from jax_kernels.problem import Lists
+from jax_kernels.target import Target
 
 _STEP_ELEMENTS = 1 << 17  # of the largest array that a step makes; a few of them fit a core's cache
+_DEVICE_STEP_ELEMENTS = 1 << 24  # an accelerator spends microseconds on starting each step
 _LEAST_KEYS = 256  # in a step, however wide they are
 
 
@@ -27,24 +30,24 @@ class Cells(NamedTuple):
     blocks: Annotated[Array, "cells k"]  # of keys; one that lies past the last has none
 
 
-def _distinct(lists: Array, blocks: int) -> Array:
+def distinct(lists: Array, blocks: int, target: Target) -> Array:
     """Each list in order, with `blocks` in the place of a repeat or of a number that is no block's."""
-    lists = jnp.sort(jnp.where((lists >= 0) & (lists < blocks), lists, blocks), axis=-1)
-    before = jnp.pad(lists[..., :-1], [(0, 0), (0, 0), (1, 0)], constant_values=-1)
+    lists = sorted_rows(jnp.where((lists >= 0) & (lists < blocks), lists, blocks), target)
+    before = jnp.pad(lists[..., :-1], [(0, 0)] * (lists.ndim - 1) + [(1, 0)], constant_values=-1)
     return jnp.where(lists == before, blocks, lists)
 
 
 class ByQuery:
     """A cell is one query and the keys that it chose. That pays where many heads share few keys."""
 
-    def __init__(self, given: Lists, kv_len: int, width: int) -> None:
-        lists, block_size, group, _ = given
-        self._q_len = lists.shape[1]
-        blocks, keys = ceil_div(kv_len, block_size), max(_STEP_ELEMENTS // max(width, group), _LEAST_KEYS)
+    def __init__(self, given: Lists, kv_len: int, width: int, target: Target) -> None:
+        lists, block_size, group, *_ = given
+        self._q_len, elements = lists.shape[1], _STEP_ELEMENTS if target.platform == "cpu" else _DEVICE_STEP_ELEMENTS
+        blocks, keys = ceil_div(kv_len, block_size), max(elements // max(width, group), _LEAST_KEYS)
         self._parts = ceil_div(lists.shape[2], max(keys // block_size, 1))
-        lists = pad_to_multiple(_distinct(lists, blocks), self._parts, constant_values=blocks)
+        lists = pad_to_multiple(distinct(lists, blocks, target), self._parts, constant_values=blocks)
         self._lists = lists.reshape(lists.shape[0] * self._q_len, self._parts, -1)
-        by_queries = _STEP_ELEMENTS // (group * width)
+        by_queries = elements // (group * width)
         self._cells = max(min(keys // (self._lists.shape[2] * block_size), by_queries, len(self._lists)), 1)
         self.steps = ceil_div(len(self._lists), self._cells) * self._parts
 
@@ -58,13 +61,13 @@ class ByQuery:
 class ByBlock:
     """A cell is one block and some of the queries that chose it. A block takes as many steps as those need."""
 
-    def __init__(self, given: Lists, kv_len: int, width: int) -> None:
-        lists, block_size, group, _ = given
+    def __init__(self, given: Lists, kv_len: int, width: int, target: Target) -> None:
+        lists, block_size, group, *_ = given
         (owners, q_len, k), self._blocks = lists.shape, ceil_div(kv_len, block_size)
         # A block's last step is half padding, so a step takes at most half of a block's mean share of the queries.
         self._queries = max(min(_STEP_ELEMENTS // (group * max(width, block_size)), q_len * k // self._blocks // 2), 1)
 
-        chosen = _distinct(lists, self._blocks).reshape(owners, -1)
+        chosen = distinct(lists, self._blocks, target).reshape(owners, -1)
         order = jnp.argsort(chosen, axis=1, stable=True).astype(jnp.int32)
         self._q = order // k
         counts = jnp.zeros((owners, self._blocks + 1), jnp.int32).at[np.arange(owners)[:, None], chosen].add(1)[:, :-1]

@@ -16,7 +16,7 @@ from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.classifier import Classifier
 
 _DOCUMENT_LENGTH = 2700  # the mean length of a token's document, when lengths are even from 200 to 4,000
-_DENSITY = 0.1
+DENSITY = 0.1  # of a map of blocks
 _SAMPLED_TILES = 1 << 19
 _RUN = 4  # of rows in a sample: as many as a TPU may take abreast
 _SMALLEST_BLOCK = 32  # finer maps, such as dense masks, are taken to be clustered rather than scattered
@@ -64,7 +64,7 @@ def _replace(node: Expr, scope: Scope, unknown: Expr) -> Expr:
         sizes = zip(indices, scope.tables[node.value].shape, strict=True)
         shape = [size if index.reads else 1 for index, size in sizes]
         if all(index.is_static for index in indices) and max(shape) * _SMALLEST_BLOCK <= 2 * scope.kv_len:
-            scope.tables.append(np.random.default_rng(0).random(shape, np.float32) < _DENSITY)
+            scope.tables.append(np.random.default_rng(0).random(shape, np.float32) < DENSITY)
             return Expr("take_constant", indices, len(scope.tables) - 1)
     return unknown
 

@@ -86,8 +86,8 @@ def test_a_call_reaches_its_kernel_without_returning_to_a_file(monkeypatch):
 
 
 def test_partial_results_are_merged_in_float32(monkeypatch):
-    dtypes, merged, choice = [], lists.merged, lists._choice
-    monkeypatch.setattr(lists, "_choice", lambda *args: choice(*args)._replace(cost=0))
+    dtypes, merged, choice = [], lists.merged, lists._choices
+    monkeypatch.setattr(lists, "_choices", lambda *args: (x._replace(cost=0) for x in choice(*args)))
     monkeypatch.setattr(lists, "merged", lambda terms, *x: dtypes.extend(y.out.dtype for y in x) or merged(terms, *x))
     mask = masks.from_block_indices(torch.randint(8, (128, 2)), (1, 16)) | masks.sliding_window(left=3)
     assert bsa.block_sparse_attention(*inputs(1, 1, 128, 128, dtype=torch.bfloat16), mask).dtype == torch.bfloat16

@@ -1,6 +1,8 @@
 """DTensor inputs. Every one of test_dtensor.py's processes runs all of these, in order."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +14,12 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torch_bsattn as bsa
+from jax_kernels import limits
+from jax_kernels.compose import reach, ring
 from tests.support.biases import score_mod_of, tables_of
 from tests.support.reference import assert_as_accurate, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import masks
+from torch_bsattn._transports import collectives
 
 MESH = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("x", "y"))
 BATCH, HEADS, SEQUENCE, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
@@ -69,6 +74,82 @@ def case_learned_biases_and_a_key_head_that_all_share():
 
     given = [*tensors, torch.randn(4, 64, 64), *tables_of(kinds, tensors)]
     check(attend, dense, given, [(HEADS, SEQUENCE), *[(WHOLE, SEQUENCE)] * 2, (Shard(0), WHOLE), *[(WHOLE, WHOLE)] * 4])
+
+
+@contextlib.contextmanager
+def exchanges(shortest_ring=reach.SHORTEST_RING):
+    """Gives a list that gets the name and the shape of each collective's input."""
+    made = []
+
+    def noting(name, collective):
+        return lambda peers, tensor, params: made.append((name, tensor.shape)) or collective(peers, tensor, params)
+
+    noted = {name: noting(name, collective) for name, collective in collectives.BY_NAME.items()}
+    with mock.patch.dict(collectives.BY_NAME, noted), mock.patch.object(reach, "SHORTEST_RING", shortest_ring):
+        yield made
+
+
+def attend_under(mask, **options):
+    return lambda *x: bsa.block_sparse_attention(*x, mask, enable_gqa=True, return_lse=True, **options)
+
+
+def case_a_ring_of_uneven_shards_with_documents_sinks_and_learned_biases():
+    (q, kv), ids, kinds = positions(403), torch.arange(403) // 150, ["head", "key", "any"]
+    tensors, allowed = inputs(1, 4, 403, width=8, kv_heads=2), (kv <= q) & (ids[q] == ids[kv])
+
+    def attend(query, key, value, sinks, *tables):
+        options = {"sinks": sinks, "score_mod": score_mod_of(kinds, tables)}
+        return attend_under(masks.causal() & masks.documents(ids), **options)(query, key, value)
+
+    def dense(query, key, value, sinks, *tables):
+        at = torch.meshgrid(*map(torch.arange, (1, 4, 403, 403)), indexing="ij")
+        return dense_attention(
+            query, key, value, sinks, allowed=allowed, modify=lambda s: score_mod_of(kinds, tables)(s, *at)
+        )
+
+    given = [*tensors, torch.randn(4), *tables_of(kinds, tensors)]
+    with exchanges(shortest_ring=1) as made, mock.patch.object(ring, "_GROUP_BYTES", 1):
+        check(attend, dense, given, [(SEQUENCE, SEQUENCE)] * 3 + [(WHOLE, WHOLE)] * 4)
+    assert {name for name, _ in made} == {"all_to_all", "ppermute"}
+
+
+def case_a_window_with_global_tokens_moves_only_the_keys_in_reach():
+    (q, kv), mask = positions(1024), (masks.sliding_window(left=99) | masks.global_tokens(3)) & masks.causal()
+    allowed = (kv <= q) & ((q - kv < 100) | (kv < 3))
+    with exchanges() as made:
+        check(
+            attend_under(mask),
+            lambda *x: dense_attention(*x, allowed=allowed),
+            inputs(1, 1, 1024, width=8),
+            [(SEQUENCE, SEQUENCE)] * 3,
+        )
+    assert set(made) == {("ppermute", (1, 1, 128, 8)), ("psum", (1, 1, 128, 8))}
+
+
+def case_fewer_key_heads_than_shards_and_uneven_examples_and_heads():
+    for heads, kv_heads, own, of_keys in [
+        (4, 2, (HEADS, HEADS), (WHOLE, WHOLE)),
+        (3, 3, (BATCH, HEADS), (BATCH, HEADS)),
+    ]:
+        tensors = [*inputs(3, heads, 32, width=8, kv_heads=kv_heads), torch.randn(heads)]
+
+        def attend(query, key, value, sinks):
+            return attend_under(None, sinks=sinks)(query, key, value)
+
+        check(attend, dense_attention, tensors, [own, of_keys, of_keys, (WHOLE, WHOLE)])
+
+
+def case_lists_stay_lists():
+    (q, kv), indices = positions(2048), torch.randint(2048 // 16, (1, 2048, 2))
+    allowed = (indices[..., None] == kv // 16).any(-2) & (kv <= q)
+    attend = attend_under(masks.from_block_indices(indices, (1, 16)) & masks.causal())
+    with mock.patch.object(limits, "TABLE_BYTES", 1 << 14):
+        check(
+            attend,
+            lambda *x: dense_attention(*x, allowed=allowed),
+            inputs(1, 2, 2048, width=8, kv_heads=1),
+            [(SEQUENCE, SEQUENCE)] * 3,
+        )
 
 
 def case_batch_and_heads_need_no_collective():
@@ -133,13 +214,20 @@ def case_what_cannot_work_is_explained():
         ({"key": placed(x, BATCH, WHOLE)}, ValueError, "sharded like the query, or replicated"),
         ({"key": x}, TypeError, "key is not"),
         ({"query": x}, TypeError, "key is a DTensor but the query is not"),
-        ({"query": placed(x[:, :, :7], SEQUENCE, WHOLE)}, ValueError, "7 tokens"),
+        (
+            {"key": placed(x[:, :1], HEADS, WHOLE), "value": placed(x[:, :1], HEADS, WHOLE)},
+            ValueError,
+            "do not lie with",
+        ),
         ({"value": distribute_tensor(x, MESH["x"], [HEADS])}, ValueError, "use one mesh"),
         ({"attn_mask": torch.zeros(8, 8, requires_grad=True)}, TypeError, "only its own part"),
         ({"attn_mask": masks.from_blocks(LAYOUT[0, :2], 2)}, ValueError, "2 heads but the query has 4"),
     ]:
         with pytest.raises(error, match=message):
             bsa.block_sparse_attention(**{"query": good, "key": good, "value": good} | changes)
+    if MESH.size() == 4:
+        with pytest.raises(ValueError, match=r"sharded as \[2, 1, 1, 1\]"):
+            bsa.block_sparse_attention(*[placed(x[:, :, :5], SEQUENCE, SEQUENCE)] * 3)
 
 
 def run_all():

@@ -15,12 +15,14 @@ from torch_xla.experimental.scan_layers import scan_layers
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 import torch_bsattn as bsa
+from jax_kernels.compose import reach
 from tests.support import hf_models, xla_activity
 from tests.support.biases import KINDS, check_biases
 from tests.support.isolated import ROOT
 from tests.support.reference import check, inputs, positions, with_gradients
 from tests.support.sdpa import assert_matches, sdpa
 from torch_bsattn import masks
+from torch_bsattn._hf.pattern import at_positions
 from torch_bsattn._operator import seeds
 
 pytestmark = pytest.mark.xla
@@ -93,7 +95,7 @@ class TestResults:
         }
         check_sharded((None, ("x", "y"), None, None), inputs(1, 8, 48, kv_heads=4), masks.causal(), kv <= q, **options)
 
-    def test_gathered_keys_and_mirrored_queries(self):
+    def test_gathered_keys_and_striped_queries(self):
         ids, layout = random_ids(1, 512), random_layout(2, 8, 8)
         mask = masks.causal() & masks.documents(sharded(ids, (None, ("x", "y")))) & masks.from_blocks(layout, 64)
         q, kv = positions(512)
@@ -128,7 +130,7 @@ class TestResults:
         ids=["batch and heads", "a halo", "gathered keys"],
     )
     def test_learned_biases(self, spec, left):
-        length = 512 if left == 512 else 128  # long enough for the queries to be mirrored
+        length = 512 if left == 512 else 128  # long enough for stripes to pay
         q, kv = positions(length)
         mask, allowed = masks.sliding_window(left=left), (kv <= q) & (q - kv <= left)
         tensors = inputs(2, 2, length, width=8)
@@ -143,6 +145,38 @@ class TestResults:
             return bsa.block_sparse_attention(*tensors, mesh=RING, partition_spec=("x", None, "y", None))
 
         assert_matches(ours, sdpa, [query, key[:1], value[:1], bias], "xla")
+
+    @pytest.mark.parametrize("backend", ["xla", pytest.param("pallas_tpu", marks=pytest.mark.release)])
+    def test_a_ring_of_uneven_shards_with_dropout_a_bias_by_distance_and_one_key_head(self, backend, monkeypatch):
+        monkeypatch.setattr(reach, "SHORTEST_RING", 1)
+        monkeypatch.setattr(seeds, "draw", lambda device: torch.tensor([5, 6]).int().to(device))
+        mask, tensors = masks.causal() & masks.documents(random_ids(1, 131)), inputs(1, 2, 131, width=8, kv_heads=1)
+
+        def attend(device, **options):
+            def run(query, key, value, table):
+                options["score_mod"] = lambda score, b, h, q, kv: score + table[h, (q - kv).abs()]
+                return bsa.block_sparse_attention(query, key, value, mask, 0.3, return_lse=True, **options)
+
+            return with_gradients(run, [x.to(device) for x in (*tensors, torch.linspace(-1, 1, 262).view(2, 131))])
+
+        got = attend("xla", mesh=RING, partition_spec=(None, "x", "y", None), backend=backend)
+        torch.testing.assert_close(got, attend("cpu"))
+
+    @pytest.mark.parametrize(("is_causal", "is_padded"), [(True, True), (False, False)])
+    def test_a_pattern_for_each_document_fetches_only_the_keys_near_it(self, is_causal, is_padded, monkeypatch):
+        """One document spans three shards, and its padding stretches the window over a whole one."""
+        index, plans, choose = torch.arange(160), [], reach.choose
+        monkeypatch.setattr(reach, "choose", lambda *args: plans.append(choose(*args)) or plans[-1])
+        valid = ((index < 37) | (index > 84) | (not is_padded))[None]
+        rank = valid.cumsum(1).int() - valid.int()
+        start = torch.where(index < 15, 0, torch.where(index < 130, 15, rank[0, 130])).int()[None]
+        place, of_keys = rank - start, torch.where(valid, start, -1)
+        pattern = masks.sliding_window(left=9, right=0 if is_causal else 5) | masks.global_tokens(2 * is_causal)
+        mask = masks.documents(start, of_keys) & at_positions(pattern, place, place, (start, of_keys), is_padded)
+        allowed = pattern.to_dense(1, 1, 160, 160)[0, 0][place.T, place] & (of_keys == start.T)
+        mask, allowed = (mask & masks.causal(), allowed.tril()) if is_causal else (mask, allowed)
+        check_sharded(SEQUENCE, inputs(1, 1, 160, width=8), mask, allowed, spoil=True)
+        assert all(plan.nearby and sum(plan.nearby) <= 40 for plan in plans)
 
     def test_dropout_is_the_unsharded_pattern_and_differs_between_shards(self, monkeypatch):
         monkeypatch.setattr(seeds, "draw", lambda device: torch.tensor([5, 6]).int().to(device))
@@ -197,9 +231,9 @@ class TestOnV5e:
         assert Counter(shape for shape in sent if "bf16" in shape) == {"bf16[1,4,128,128]": 6}
         assert 12 * MIB <= report.peak_hbm_bytes < 20 * MIB
 
-    def test_any_other_mask_gathers_keys_and_scatters_their_gradients(self):
+    def test_any_other_mask_sends_its_keys_round_a_ring(self):
         report = compiled(SEQUENCE, masks.documents)
-        assert set(report.collectives) == {"all-gather", "reduce-scatter"}
+        assert {"collective-permute", "all-to-all"} <= set(report.collectives)
         assert report.peak_hbm_bytes < 48 * MIB
 
 
@@ -269,8 +303,11 @@ class TestWithTorchXla:
 
 class TestModels:
     @pytest.mark.release
-    def test_a_transformers_model_exchanges_only_its_windows_halo(self):
-        bsa.hf.register(name="sharded", mesh=RING, partition_spec=("x", None, "y", None))
+    @pytest.mark.parametrize("kind", ["mistral", "llama"])
+    def test_a_transformers_model_exchanges_only_the_keys_in_its_window_or_its_patterns(self, kind):
+        pattern = masks.sliding_window(left=3) | masks.global_tokens(2) if kind == "llama" else None
+        bsa.hf.register(pattern, name="sharded", mesh=RING, partition_spec=("x", None, "y", None))
+        bsa.hf.register(pattern, name="whole")
         ids, rows = hf_models.text(), ([13, 27], [22, 18])
 
         def run(model):
@@ -281,9 +318,9 @@ class TestModels:
             assert "all-gather" not in graph
             return logits
 
-        ours, eager = (hf_models.build("mistral", name, num_hidden_layers=1) for name in ("sharded", "eager"))
+        ours, whole = (hf_models.build(kind, name, num_hidden_layers=1) for name in ("sharded", "whole"))
         got = hf_models.logits_and_gradients(ours.to("xla"), run)
-        hf_models.assert_matches(got, eager, hf_models.one_by_one(ids, rows))
+        torch.testing.assert_close(got, hf_models.logits_and_gradients(whole, hf_models.one_by_one(ids, rows)))
 
     @pytest.mark.release
     def test_the_example_on_a_mesh_matches_its_dense_twin(self, capsys):
@@ -329,13 +366,7 @@ class TestArguments:
             ({"mesh": LINE, "partition_spec": (None, None, None, 0)}, ValueError, "shards the head width"),
             ({"mesh": LINE, "partition_spec": ("data", 0, None, None)}, ValueError, "uses a mesh axis twice"),
             ({"mesh": LINE, "partition_spec": ("x", None, None, None)}, ValueError, "'x', which is no axis"),
-            (
-                {"mesh": LINE, "partition_spec": (None, 0, None, None), "kv_heads": 2},
-                ValueError,
-                "key has 2 heads",
-            ),
-            ({"mesh": RING, "partition_spec": SEQUENCE, "q_len": 9}, ValueError, "query has 9 tokens"),
-            ({"mesh": RING, "partition_spec": SEQUENCE, "kv_len": 6}, ValueError, "key has 6 tokens"),
+            ({"mesh": LINE, "partition_spec": (None, 0, None, None), "heads": 2, "kv_heads": 2}, ValueError, "2 heads"),
         ],
     )
     def test_a_bad_one_is_explained(self, options, error, message):

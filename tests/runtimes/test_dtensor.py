@@ -1,13 +1,10 @@
 """DTensor inputs, on gloo processes that talk over loopback."""
 
-from importlib.util import find_spec
-
 import pytest
 
 from tests.support.isolated import LOOPBACK, run_python
 
 PROCESSES = """
-import pytest
 import datetime, pytest, torch, torch.distributed as dist, torch.distributed.tensor.debug
 import torch_bsattn  # once, for all the processes
 
@@ -26,7 +23,6 @@ torch.multiprocessing.start_processes(process, nprocs={count}, start_method="for
 
 @pytest.mark.newest_stack
 def test_on_several_processes(tmp_path):
-    """Each process compiles its own shard's kernels, so only the stack that compiles faster takes four."""
-    count = 4 if find_spec("torch_xla") else 2
+    count = 4
     output = run_python(PROCESSES.format(store=tmp_path / "store", count=count), **LOOPBACK)
-    assert output.count(" passed") == 7 * count
+    assert output.count(" passed") == 11 * count

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jax_kernels.arrays import ceil_div
 from jax_kernels.records import Results
 from jax_kernels.target import Shards
+from torch_bsattn import _checks, _compat
 from torch_bsattn._mask.operands import Operand, Sizes
 
 _COUNTED = ("examples", "heads", "tokens")  # by the query's axes that can be sharded
@@ -28,7 +33,8 @@ def is_dtensor(tensor: object) -> bool:
 class Undivided:
     """The same steps for ordinary tensors."""
 
-    placement = ""
+    def placement(self) -> str:
+        return ""
 
     def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return query, self.table("key", key, ()), self.table("value", value, ())
@@ -55,7 +61,7 @@ class Division(Undivided):
     """How the query is sharded, and with it the call."""
 
     def __init__(self, query: Any) -> None:
-        self._mesh, self._placements = query.device_mesh, query.placements
+        self._mesh, self._placements, self._shape = query.device_mesh, query.placements, tuple(query.shape[:3])
         self._divides = _sharded_axes("query", query)  # for each axis of the mesh
         self._counts, self._numbers = [1, 1, 1], [0, 0, 0]
         coordinate = self._mesh.get_coordinate()
@@ -65,15 +71,24 @@ class Division(Undivided):
             if axis is not None:
                 size, number = self._mesh.size(of_mesh), coordinate[of_mesh]
                 self._counts[axis], self._numbers[axis] = self._counts[axis] * size, self._numbers[axis] * size + number
-        for axis in range(3):
-            self._check_even("query", query, axis)
-        self.placement = Shards(self._counts[0], self._counts[1], self._counts[2], own=tuple(self._numbers)).text()
 
-    def inputs(self, query: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return query.to_local(), self._keys("key", key), self._keys("value", value)
+    def inputs(self, query: Any, key: Any, value: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Each shard is padded to the size of the first."""
+        self._kv_len = key.shape[2]
+        own = self._padded("query", query, query.to_local(), (0, 1, 2))
+        return own, self._keys("key", key), self._keys("value", value)
 
     def sizes(self, own: Sizes) -> Sizes:
-        return Sizes(own.batch * self._counts[0], own.heads * self._counts[1], own.q_len * self._counts[2], own.kv_len)
+        return Sizes(*self._shape, self._kv_len)
+
+    def placement(self) -> str:
+        """It is the same in every process."""
+        order = [n for axis in (0, 1, 2, None) for n, divided in enumerate(self._divides) if divided == axis]
+        ranks, (batch, heads, sequence) = _ranks(self._mesh, tuple(order)), self._counts
+        sizes = tuple([_checks.integer("a DTensor's size", size) for size in (*self._shape, self._kv_len)])
+        return Shards(
+            batch, heads, sequence, len(ranks) // (batch * heads * sequence), devices=ranks, sizes=sizes
+        ).text()
 
     def table(self, name: str, tensor: Any, axes: tuple[str, ...]) -> Tensor:
         """In its whole shape. If it is sharded like the query's examples or heads, the others' parts are zeros."""
@@ -90,7 +105,7 @@ class Division(Undivided):
         for axis in (0, 1):
             names = [name for name in (("batch",), ("heads", "groups"))[axis] if name in axes]
             own = axes.index(names[0]) if names else None
-            if own is None or tensor.shape[own] % self._counts[axis]:
+            if own is None or tensor.shape[own] % self._counts[axis] or self._shape[axis] % self._counts[axis]:
                 continue
             if [_is_shard(x, own) for x in tensor.placements] == [x == axis for x in self._divides]:
                 kept = [own if x == axis else earlier for x, earlier in zip(self._divides, kept)]  # noqa: B905 - dynamo
@@ -100,27 +115,58 @@ class Division(Undivided):
         return F.pad(local, ends) if any(ends) else local
 
     def own_heads(self, sinks: Tensor) -> Tensor:
-        return sinks.unflatten(0, (self._counts[1], -1))[self._numbers[1]]
+        return F.pad(sinks, (0, -len(sinks) % self._counts[1])).unflatten(0, (self._counts[1], -1))[self._numbers[1]]
 
     def results(self, own: Results) -> Results:
-        return Results(*[_torch().DTensor.from_local(x, self._mesh, self._placements) for x in own])
+        def placed(local: Tensor) -> Tensor:
+            shape = (*self._shape, *local.shape[3:])
+            for axis, span in enumerate(local.shape[:3]):
+                if shape[axis] % self._counts[axis]:
+                    local = local.narrow(axis, 0, min(span, max(shape[axis] - self._numbers[axis] * span, 0)))
+            strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+            return _torch().DTensor.from_local(
+                local.contiguous(), self._mesh, self._placements, shape=shape, stride=strides
+            )  # type: ignore[no-any-return]
+
+        return Results(*[placed(x) for x in own])
 
     def _keys(self, name: str, tensor: Any) -> Tensor:
-        """Those of this shard's examples and heads, at every position."""
+        """Those of this shard's examples and heads: its own stretch of them, or all if they are not sharded by length."""
         if not is_dtensor(tensor):
             raise TypeError(f"query is a DTensor but {name} is not; pass three of one kind.")
         self._check_mesh(name, tensor)
-        for given, wanted in zip(_sharded_axes(name, tensor), self._divides):  # noqa: B905 - dynamo
-            if given is not None and given != wanted:
-                raise ValueError(
-                    f"{name} is placed as {tensor.placements} but query as {self._placements}; on each axis of the "
-                    f"mesh, `redistribute` {name} to be sharded like the query, or replicated."
-                )
-        kept = [axis if axis in (0, 1) and tensor.shape[axis] != 1 else None for axis in self._divides]
-        for axis in (0, 1):
-            if axis in kept:
-                self._check_even(name, tensor, axis)
-        return self._local(tensor, kept)
+        given = _sharded_axes(name, tensor)
+        if any([x is not None and x != wanted for x, wanted in zip(given, self._divides)]):  # noqa: B905, C419 - dynamo
+            raise ValueError(
+                f"{name} is placed as {tensor.placements} but query as {self._placements}; on each axis of the "
+                f"mesh, `redistribute` {name} to be sharded like the query, or replicated."
+            )
+        heads, key_heads = self._shape[1], tensor.shape[1]
+        if not key_heads or heads % key_heads:
+            raise ValueError(f"{name} has {key_heads} heads, which does not divide query's {heads}; pass a divisor.")
+        span, group = ceil_div(heads, self._counts[1]), heads // key_heads
+        follows = ceil_div(key_heads, self._counts[1]) * group == span
+        if 1 in given and not follows:
+            raise ValueError(
+                f"{name}'s {key_heads} heads do not lie with the query's {heads} on {self._counts[1]} shards; "
+                f"`redistribute` {name} to be replicated on the axes that shard the heads."
+            )
+        is_kept = tensor.shape[0] > 1, follows, 2 in given and tensor.shape[2] > 1
+        kept = [axis if axis is not None and is_kept[axis] else None for axis in self._divides]
+        local = self._padded(name, tensor, self._local(tensor, kept), [axis for axis in range(3) if is_kept[axis]])
+        if follows or key_heads == 1:
+            return local
+        first = self._numbers[1] * span
+        own = [min(head // group, key_heads - 1) for head in range(first, first + span, math.gcd(span, group))]
+        return local.index_select(1, torch.tensor(own, device=local.device))
+
+    def _padded(self, name: str, tensor: Tensor, local: Tensor, axes: Sequence[int]) -> Tensor:
+        for axis in axes:
+            size, count = tensor.shape[axis], self._counts[axis]
+            if size % count:
+                self._check_in_order(name, size, axis)
+                local = F.pad(local, [0, 0] * (3 - axis) + [0, ceil_div(size, count) - local.shape[axis]])
+        return local
 
     def _local(self, tensor: Any, kept: list[int | None]) -> Tensor:
         """`kept` has the tensor's axis that each of the mesh's shards. Along the others, shards' gradients add up."""
@@ -136,13 +182,35 @@ class Division(Undivided):
         if tensor.device_mesh != self._mesh:
             raise ValueError(f"{name} is on {tensor.device_mesh} but query is on {self._mesh}; use one mesh.")
 
-    def _check_even(self, name: str, tensor: Tensor, axis: int) -> None:
-        count = self._counts[axis]
-        if tensor.shape[axis] % count:
+    def _check_in_order(self, name: str, size: int, axis: int) -> None:
+        """Only the last shards may be short. Two axes of the mesh, which divide one after the other, may leave others."""
+        parts, span = [size], ceil_div(size, self._counts[axis])
+        for count in [self._mesh.size(of_mesh) for of_mesh, divided in enumerate(self._divides) if divided == axis]:
+            parts = [part for whole in parts for part in _chunks(whole, ceil_div(whole, count), count)]
+        if parts != _chunks(size, span, len(parts)):
             raise ValueError(
-                f"{name} has {tensor.shape[axis]} {_COUNTED[axis]}, which the query's placements {self._placements} "
-                f"divide among {count} shards; pass a multiple of {count}, or shard another axis."
+                f"{name}'s {size} {_COUNTED[axis]} are sharded as {parts} by {self._placements}, and only the last "
+                f"shards may be short; shard them on one axis of the mesh, or pass a multiple of {len(parts)}."
             )
+
+
+def _chunks(size: int, span: int, count: int) -> list[int]:
+    return [min(span, max(size - number * span, 0)) for number in range(count)]
+
+
+@torch.compiler.assume_constant_result
+def _ranks(mesh: Any, order: tuple[int, ...]) -> tuple[int, ...]:
+    with _compat.real_tensors():
+        return tuple(mesh.mesh.permute(order).flatten().tolist())
+
+
+def place_of(shards: Shards) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """(this process's numbers along the batch, the heads and the sequence; the ranks along its sequence)."""
+    if shards.own:
+        return shards.own, ()
+    ranks = np.reshape(shards.devices, shards[:4])
+    batch, heads, sequence, copy = np.argwhere(ranks == torch.distributed.get_rank())[0].tolist()
+    return (batch, heads, sequence), tuple(ranks[batch, heads, :, copy].tolist())
 
 
 def division_of(query: Tensor) -> Undivided:

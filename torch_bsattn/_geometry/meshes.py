@@ -44,13 +44,13 @@ def _is_of_jax(mesh: Any) -> bool:
     return isinstance(mesh, jax.sharding.Mesh)
 
 
-def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: Tensor) -> tuple[str, int]:
-    """(the text of its `Shards`, or "" for a call on one device; the shards of the batch)."""
+def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor) -> tuple[str, tuple[int, ...]]:
+    """(the text of its `Shards`, or "" for a call on one device; the shards of the batch and of the heads)."""
     if mesh is None and partition_spec is None and not _transports.can_shard(query.device.type):
-        return "", 1
+        return "", (1, 1)
     check_arguments(mesh, partition_spec)
     if query.device.type == "meta":
-        return "", 1
+        return "", (1, 1)
     if not _transports.can_shard(query.device.type):
         raise ValueError(
             f"mesh and partition_spec are for torch_xla's SPMD and torchax, but query is on {query.device}; "
@@ -62,15 +62,13 @@ def place(mesh: Any, partition_spec: PartitionSpec | None, query: Tensor, key: T
             raise TypeError(f"query is on {query.device}, and mesh is another runtime's; pass one of its own.")
         given = mesh.device_ids, mesh.axis_sizes if _is_of_jax(mesh) else mesh.mesh_shape, mesh.axis_names
     placement, counts, spec = _resolve(query.device, *given, partition_spec)
-    for name, tensor in (("query", query), ("key", key)):
-        for axis, what in enumerate(("a batch of {}", "{} heads", "{} tokens")):
-            if tensor.shape[axis] % counts[axis] and (name, axis) != ("key", 0):  # that is the query's, or 1
-                raise ValueError(
-                    f"{name} has {what.format(tensor.shape[axis])}, which {spec} cannot divide among "
-                    f"{counts[axis]} shards; pass a multiple of {counts[axis]}, or a partition_spec that "
-                    "puts those mesh axes elsewhere."
-                )
-    return placement, counts[0]
+    for axis, what in enumerate(("a batch of {}", "{} heads")):
+        if query.shape[axis] % counts[axis]:
+            raise ValueError(
+                f"query has {what.format(query.shape[axis])}, which {spec} cannot divide among {counts[axis]} shards; "
+                f"pass a multiple of {counts[axis]}, or a partition_spec that puts those mesh axes elsewhere."
+            )
+    return placement, counts[:2]
 
 
 @torch.compiler.assume_constant_result

@@ -12,6 +12,7 @@ from torch_bsattn._geometry.call import Arranged, Call
 from torch_bsattn._geometry.packing import Positions, packing, same_sequence
 from torch_bsattn._geometry.paged import TILE_BITS
 from torch_bsattn._geometry.sequences import Sequences
+from torch_bsattn._mask import syntax
 from torch_bsattn._mask.conversions import intersect
 from torch_bsattn._mask.mask import Mask
 
@@ -30,7 +31,12 @@ def arrange(
     def restore(results: Results) -> tuple[Tensor, Tensor]:
         return queries.spoilt(given.is_broken, results.out[0].transpose(0, 1).contiguous(), results.lse[0])
 
-    mask = intersect(same_sequence(queries, keys), positions.mask(mask, given.own_rows(mask, queries.sequence[None])))
+    starts: tuple[Tensor, ...] = ()
+    if mask is not None and syntax.counts_key_blocks(mask._source):
+        of_keys = torch.where(keys.is_used, given.kv_starts[keys.sequence], -1)
+        starts = given.kv_starts[queries.sequence][None], of_keys[None]
+    mask = positions.mask(mask, given.own_rows(mask, queries.sequence[None]), starts)
+    mask = intersect(same_sequence(queries, keys), mask)
     return Call(query, key, value, mask, enable_gqa, positions=positions), restore
 
 

@@ -76,24 +76,30 @@ class Positions(NamedTuple):
         surplus = None if surplus is None else surplus[queries.sequence][None]
         return Positions(numbers, queries.position[None], keys.position[None], surplus, count, longest, is_aligned)
 
-    def mask(self, mask: Mask | None, rows: Tensor | None = None) -> Mask | None:
-        """It is bounded as under `Mask.shift`. `rows` is the surplus for tensors that have a row for each query."""
+    def mask(self, mask: Mask | None, rows: Tensor | None = None, starts: tuple[Tensor, ...] = ()) -> Mask | None:
+        """It is bounded as under `Mask.shift`. `rows` is the surplus for tensors that have a row for each query.
+
+        `starts` has, for the queries and for the keys, the first key of each one's sequence, or -1.
+        """
         if mask is None:
             return None
         if syntax.depends_on_length(mask._source):
             raise ValueError(f"bigbird depends on the length, and the sequences have many; pass another mask, {PAD}")
         operands = tuple([self._fitted(operand, has_own_rows=rows is not None) for operand in mask._operands])
         own = self if rows is None else Positions(self.sequences, self.q, self.kv, rows, self.sequence_count, None)
-        return Mask(mask._label, *own._moved(syntax.apply("bounded", mask._source), operands), mask._depth + 1)
+        return Mask(mask._label, *own._moved(syntax.apply("bounded", mask._source), operands, starts), mask._depth + 1)
 
     def score(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
         return self._moved(syntax.apply("aligned", source) if self.is_aligned else source, operands)
 
-    def _moved(self, source: str, operands: tuple[Operand, ...]) -> tuple[str, tuple[Operand, ...]]:
-        tables = [*self.sequences, self.q, self.kv, *([] if self.surplus is None else [self.surplus])]
+    def _moved(
+        self, source: str, operands: tuple[Operand, ...], starts: tuple[Tensor, ...] = ()
+    ) -> tuple[str, tuple[Operand, ...]]:
+        tables = [*self.sequences, self.q, self.kv, *([] if self.surplus is None else [self.surplus]), *starts]
         moves = [(syntax.B, 0, False), *([] if self.surplus is None else [(syntax.SURPLUS, 4, False)])]
         moves += [(syntax.Q, 2, self.q.dim() == 1), (syntax.KV, 3, self.kv.dim() == 1)]
-        source = syntax.moved(syntax.numbered_from(len(tables), source), *moves)
+        source = syntax.numbered_from(len(tables), source)
+        source = syntax.moved(syntax.in_documents(source, len(tables) - 2, "scattered") if starts else source, *moves)
         return source, (*[Operand(x, "positions", ("batch", "any")[: x.dim()], "positions") for x in tables], *operands)
 
     def _fitted(self, operand: Operand, has_own_rows: bool) -> Operand:

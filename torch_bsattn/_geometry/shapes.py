@@ -106,10 +106,10 @@ def _with_equal_heads(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     common = of_key
     while common % of_value:
         common += of_key
-    return _repeated(key, common), _repeated(value, common)
+    return repeated(key, common), repeated(value, common)
 
 
-def _repeated(tensor: Tensor, heads: int) -> Tensor:
+def repeated(tensor: Tensor, heads: int) -> Tensor:
     return tensor.unsqueeze(-3).expand(*tensor.shape[:-2], heads // tensor.shape[-3], -1, -1).flatten(-4, -3)
 
 

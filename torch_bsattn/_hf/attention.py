@@ -211,7 +211,9 @@ def _whole_mask(
         of_length = _refuse_other_lengths(tokens, kv_start)
         factor = of_length if factor is None else factor if of_length is None else factor * of_length
     within = (tokens.rank(kept.q) - q_start).int(), (tokens.rank(tokens.kv) - kv_start).int()
-    return intersect(mask, at_positions(pattern.mask, *within)), factor
+    of_keys = torch.where(tokens.is_valid(tokens.kv), kv_start, -1) if separates and kept.whole_rows else None
+    documents = None if of_keys is None else (q_start.int(), of_keys.int())
+    return intersect(mask, at_positions(pattern.mask, *within, documents, tokens.valid is not None)), factor
 
 
 def _refuse_other_lengths(tokens: Tokens, kv_start: Tensor) -> Tensor | None:

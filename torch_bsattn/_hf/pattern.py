@@ -13,9 +13,14 @@ from torch_bsattn._mask.operands import Operand, extents_of
 _LAYER_COUNTS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 
 
-def at_positions(mask: Mask, q: Tensor, kv: Tensor) -> Mask:
-    """The positions are int32 [B or 1, Lq] and [B or 1, Lkv]."""
-    return mask._at(*[Operand(x, "position_ids", ("batch", side), "positions") for x, side in ((q, "q"), (kv, "kv"))])
+def at_positions(
+    mask: Mask, q: Tensor, kv: Tensor, starts: tuple[Tensor, Tensor] | None = None, is_padded: bool = True
+) -> Mask:
+    """The positions are int32 [B or 1, Lq] and [B or 1, Lkv]. `starts` are those of their documents, or -1."""
+    given = [q, kv] if starts is None else [q, kv, starts[0].expand_as(q), starts[1].expand_as(kv)]
+    sides = [("batch", "kv" if number % 2 else "q") for number in range(len(given))]
+    operands = [Operand(x, "position_ids", axes, "positions") for x, axes in zip(given, sides)]  # noqa: B905 - dynamo
+    return mask._at(operands[:2], operands[2:], "in order" if is_padded else "adjacent")
 
 
 class Pattern:

@@ -120,7 +120,8 @@ class Mask:
         if syntax.depends_on_length(self._source):
             raise ValueError("bigbird depends on the length, and documents have many; pass `masks.from_blocks`.")
         apart = Mask("", *same_ids("per_document's", ids, None))
-        both = apart & self._at(Operand(ids, "per_document's ids", token_axes(ids, "both"), "places"))
+        places, starts = (Operand(ids, "per_document's ids", token_axes(ids, "both"), x) for x in ("places", "starts"))
+        both = apart & self._at([places], [starts, starts] if syntax.counts_key_blocks(self._source) else [])
         label = f"({self._label})" if self._label[0] == "~" else self._label
         return Mask(f"{label}.per_document(ids)", both._source, both._operands, both._depth, self._shifts)
 
@@ -173,11 +174,13 @@ class Mask:
             (max(self._shifts[0], other._shifts[0]), max(self._shifts[1], other._shifts[1])),
         )
 
-    def _at(self, *positions: Operand) -> Mask:
-        """Read at these positions: the queries' and the keys', or one for both."""
-        moves = (syntax.KV, len(positions) - 1, False), (syntax.Q, 0, False)
-        source = syntax.moved(syntax.numbered_from(len(positions), self._source), *moves)
-        return Mask(self._label, source, (*positions, *[of_any_length(x) for x in self._operands]), self._depth + 1)
+    def _at(self, positions: Sequence[Operand], starts: Sequence[Operand] = (), layout: str = "scattered") -> Mask:
+        """Read at these positions: the queries' and the keys', or one for both. `starts` are of their documents."""
+        given = (*positions, *starts)
+        source = syntax.numbered_from(len(given), self._source)
+        source = syntax.in_documents(source, len(positions), layout) if starts else source
+        source = syntax.moved(source, (syntax.KV, len(positions) - 1, False), (syntax.Q, 0, False))
+        return Mask(self._label, source, (*given, *[of_any_length(x) for x in self._operands]), self._depth + 1)
 
     def _device(self) -> torch.device:
         devices = (operand.tensor.device for operand in self._operands)

@@ -94,12 +94,12 @@ def _as_offsets(offsets: Tensor) -> Tensor:
     return as_int64(offsets).clamp(-MAX_SHIFT - 1, MAX_SHIFT + 1).to(torch.int32)
 
 
-def _as_places(ids: Tensor) -> Tensor:
-    """int32 [B or 1, L]: how many earlier tokens have each token's id."""
+def _in_documents(ids: Tensor, are_starts: bool) -> Tensor:
+    """int32 [B or 1, L]: how many earlier tokens have each token's id, or else how many tokens have a lower id."""
     ordered, order = as_int64(ids if ids.dim() == 2 else ids[None]).sort(stable=True)
     index = torch.arange(ids.shape[-1], device=ids.device)
     first = ((ordered != ordered.roll(1, 1)) * index).cummax(1).values
-    return torch.zeros_like(order).scatter(1, order, index - first).to(torch.int32)
+    return torch.zeros_like(order).scatter(1, order, first if are_starts else index - first).to(torch.int32)
 
 
 def _as_captured(tensor: Tensor) -> Tensor:
@@ -134,7 +134,8 @@ CONVERSIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "offsets": _as_offsets,
     "block numbers": _as_block_numbers,
     "positions": lambda positions: positions.clamp(-MAX_LENGTH, MAX_LENGTH),
-    "places": _as_places,
+    "places": lambda ids: _in_documents(ids, are_starts=False),
+    "starts": lambda ids: _in_documents(ids, are_starts=True),
     "captured": _as_captured,
 }
 

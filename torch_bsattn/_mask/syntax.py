@@ -19,6 +19,9 @@ meaning needs a migration in `_released.py`.
                                           queries than keys a query's sequence has, or 0
     ["at", "b", operand, false, x]        x, with "b" read from an operand of shape [B, queries], or the next one of
                                           shape [B, keys]; they agree wherever a pair attends
+    ["documents", operand, operand, layout, x]
+                                          x, inside "at" nodes that give positions within documents. The operands
+                                          have the documents' starts, as `jax_kernels.expr.scope.Documents` says
     ["aligned", x]                        x, where "q" - "kv" is "own_q" - "own_kv" for every pair that attends
     ["bounded", x]                        x, but empty for a query outside the rows that x spans
     ["spans", length, x]                  x, which has so many rows
@@ -80,6 +83,10 @@ def moved(source: str, *moves: tuple[str, int, bool]) -> str:
     for side, operand, is_relative in moves:
         source = apply("at", side, operand, TRUE if is_relative else FALSE, source)
     return source
+
+
+def in_documents(source: str, first: int, layout: str) -> str:
+    return apply("documents", first, first + 1, f'"{layout}"', source)
 
 
 def shifted(operand: int, source: str) -> str:
@@ -162,6 +169,7 @@ def has_checks(source: str) -> bool:
     return "checked" in _words(source)
 
 
+@torch.compiler.assume_constant_result
 def counts_key_blocks(source: str) -> bool:
     """Whether the call's number of keys decides which blocks there are."""
     return not _words(source).isdisjoint(("bigbird", "listed"))

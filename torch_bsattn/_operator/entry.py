@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -42,11 +43,13 @@ def attend(call: Call, settings: Settings, plans: dict[Hashable, Any] | None = N
     sizes = division.sizes(validation.check_inputs(query, *seen, _checks.flag("enable_gqa", call.enable_gqa)))
     numbers = validation.check_numbers(settings.scale, settings.softcap, settings.dropout_p)
     _checks.backend(settings.backend)
-    placement, batch_shards = meshes.place(settings.mesh, settings.partition_spec, query, seen[0])
+    placement, (batch_shards, head_shards) = meshes.place(settings.mesh, settings.partition_spec, query)
     if pages is not None:
         validation.check_paged(placement)
     if batch_shards > 1 and key.shape[0] != sizes.batch:
         key, value = key.expand(sizes.batch, -1, -1, -1), value.expand(sizes.batch, -1, -1, -1)
+    if key.shape[1] % head_shards:
+        key, value = (shapes.repeated(x, math.lcm(x.shape[1], head_shards)) for x in (key, value))
     if sinks is not None:
         validation.check_sinks(sinks, sizes.heads, device)
         sinks = division.own_heads(division.table("sinks", sinks, ("heads",))).float()
@@ -60,7 +63,7 @@ def attend(call: Call, settings: Settings, plans: dict[Hashable, Any] | None = N
     seed = seeds.draw(device) if numbers[2] else None
     inputs = Inputs(query, key, value, sinks, seed, pages, tuple(operands))
     slots, tensors = records.flatten(inputs)
-    score, placement = syntax.numbered_from(len(of_mask), score), placement or division.placement
+    score, placement = syntax.numbered_from(len(of_mask), score), placement or division.placement()
     backend, has_backward = settings.backend, needs_gradient(*tensors)
     if backend == "auto" and device.type == "cpu" and not has_backward and not _compat.is_exporting():
         backend = on_host.BACKEND

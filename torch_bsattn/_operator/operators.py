@@ -5,6 +5,7 @@ Each takes a flat list of tensors and the fields of `Static`. A new input theref
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,16 +14,17 @@ import torch
 from torch import Tensor
 
 from jax_kernels import attention, records
+from jax_kernels.compose.exchanges import AXIS
 from jax_kernels.plan import faulty, host
 from jax_kernels.records import AXES, Cotangents, Gradients, Inputs, Results
 from jax_kernels.target import read_shards
 from torch_bsattn import _checks, _compat, _transports
-from torch_bsattn._geometry import buckets
+from torch_bsattn._geometry import buckets, dtensors
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
 from torch_bsattn._mask.operands import Sizes, with_bools
 from torch_bsattn._operator import in_place, on_host
-from torch_bsattn._transports import custom_ops, labels
+from torch_bsattn._transports import custom_ops, labels, stages
 
 
 class Static(NamedTuple):
@@ -68,25 +70,37 @@ def _run(kernel: Callable[..., Any], options: attention.Options, inputs: Inputs,
     """Where the results can be read, the second pass for NaN is compiled only once one calls for it."""
     if not _checks.is_readable(inputs.query):  # an estimate is for finite inputs
         return _carry(kernel, options._replace(retries=False if inputs.query.is_meta else None), inputs, *others)
-    results = _carry(kernel, options._replace(retries=False), inputs, *others)
+    is_alone = not _exchanges(options)  # a process that ran again by itself would wait for the others for ever
+    results = _carry(kernel, options._replace(retries=False if is_alone else None), inputs, *others)
     if not any(math.isnan(x.sum()) for x in results[: 3 if others else 1]):
         return results
     if not others and len(rows := (Results(*results).row_sum == faulty.RAISED).nonzero()):
         raise faulty.error(syntax.messages(options.mask) + syntax.messages(options.score_mod), int(rows[0, 2]))
-    return _carry(kernel, options._replace(retries=True), inputs, *others)
+    return _carry(kernel, options._replace(retries=True), inputs, *others) if is_alone else results
+
+
+def _exchanges(options: attention.Options) -> bool:
+    """Whether the call trades tokens with other processes."""
+    return options.shards is not None and bool(options.shards.sizes) and options.shards.sequence > 1
 
 
 def _carry(kernel: Callable[..., Any], options: attention.Options, inputs: Inputs, *others: Any) -> list[Tensor]:
     """Hands the records to a transport."""
-    query, (options, inputs) = inputs.query, in_place.addressed(options, inputs)
+    query, shards, call = inputs.query, options.shards, _transports.call
+    if not _exchanges(options):
+        options, inputs = in_place.addressed(options, inputs)
+    devices = shards.devices if shards else None
+    if shards is not None and shards.is_local:
+        numbers, peers = dtensors.place_of(shards)
+        inputs = inputs._replace(shard=torch.tensor(numbers, dtype=torch.int32, device=query.device))
+        call, devices = (functools.partial(stages.call, axis=AXIS), peers) if _exchanges(options) else (call, None)  # type: ignore[assignment]
     slots, tensors = records.flatten(inputs, *others)
-    options, devices = options._replace(slots=slots), options.shards.devices if options.shards else None
-    stored = labels.stored_dtype(query)
+    options, stored = options._replace(slots=slots), labels.stored_dtype(query)
     if stored == query.dtype:
-        return list(_transports.call(kernel, options, tensors, devices))
+        return list(call(kernel, options, tensors, devices))
     # Where float32 is stored as bfloat16, the kernels are bfloat16's. Statistics, which have no width, stay.
     tensors = [x.to(stored) if len(AXES[name]) == 4 else x for name, x in zip(slots.split(), tensors, strict=True)]
-    return [x.to(query.dtype) if x.dim() == 4 else x for x in _transports.call(kernel, options, tensors, devices)]
+    return [x.to(query.dtype) if x.dim() == 4 else x for x in call(kernel, options, tensors, devices)]
 
 
 def _blank_results(tensors: list[Tensor], slots: str, *_: Any) -> list[Tensor]:

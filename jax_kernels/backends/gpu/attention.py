@@ -33,6 +33,10 @@ def decodes(problem: Problem, inputs: Inputs) -> bool:
     return problem.address.is_pool and max(inputs.key.size, inputs.value.size) < 2**31  # its offsets are int32
 
 
+def list_cost(problem: Problem, inputs: Inputs) -> float:
+    return float("inf")
+
+
 def forward(problem: Problem, inputs: Inputs) -> Saved:
     query, key, value = inputs.query, inputs.key, inputs.value
     arrays = {"query": query, "key": key, "value": value} | ({} if inputs.sinks is None else {"sinks": inputs.sinks})

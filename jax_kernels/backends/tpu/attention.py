@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels.arrays import Array, pad_to_multiple
 from jax_kernels.backends.tpu import backward as backward_kernel
-from jax_kernels.backends.tpu import cost, decode
+from jax_kernels.backends.tpu import cost, decode, list_plan, lists
 from jax_kernels.backends.tpu import forward as forward_kernel
 from jax_kernels.backends.tpu.launch import Launch
 from jax_kernels.backends.tpu.layouts import kernel_dtype
 from jax_kernels.backends.tpu.tiling import CELL, Workload, stored_width
+from jax_kernels.expr.nodes import B, Expr, H, apply, rewrite
+from jax_kernels.expr.scope import in_blocks
 from jax_kernels.plan import hidden
 from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
 GATHERS = False
-decodes = decode.serves
+decodes, list_cost = decode.serves, list_plan.cost
 
 
 def forward(problem: Problem, inputs: Inputs) -> Saved:
+    if problem.lists:
+        return lists.forward(problem, inputs)
     if decodes(problem, inputs):
         return decode.forward(problem, inputs)
     launch, batch = prepare(problem, inputs, is_backward=False), problem.scope.batch
@@ -30,6 +36,8 @@ def forward(problem: Problem, inputs: Inputs) -> Saved:
 
 
 def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> Gradients:
+    if problem.lists:
+        return lists.backward(problem, inputs, saved, cotangents)
     launch, batch = prepare(problem, inputs, is_backward=True), problem.scope.batch
     multiple = launch.tiling.row.q_multiple
     saved = Saved(
@@ -49,10 +57,27 @@ def backward(problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotange
 
 def prepare(problem: Problem, inputs: Inputs, is_backward: bool) -> Launch:
     query, key, value = inputs.query, inputs.key, inputs.value
-    problem = hidden.with_visible(problem, CELL)
     group, widths = query.shape[1] // key.shape[1], (key.shape[3], value.shape[3])
+    problem = hidden.with_visible(_by_key_head(problem, group), CELL)
     load = Workload(is_backward, group, stored_width(widths[0]), stored_width(widths[1]), kernel_dtype(query).itemsize)
     return Launch(problem, cost.choose(problem, load), group, widths)
+
+
+def _by_key_head(problem: Problem, group: int) -> Problem:
+    """If the mask tells only key heads apart, each becomes an example. Its heads then share a plan, and a step."""
+    terms, scope = problem.terms, problem.scope
+    if group == 1 or "h" not in terms.mask.reads or scope.heads_alike(terms.mask) % group or terms.biases:
+        return problem
+    count = scope.heads // group
+    key_head = apply("mod", B, count)
+    moves = {B: apply("floordiv", B, count), H: apply("add", apply("mul", key_head, group), H)}
+
+    def moved(node: Expr) -> Expr | None:
+        index, block = in_blocks(node)
+        return apply("floordiv", key_head, block // group) if index == H and block % group == 0 else moves.get(node)
+
+    terms = terms.with_exprs(*(rewrite(expr, moved) for expr in terms.exprs))
+    return replace(problem, terms=terms, scope=replace(scope, batch=scope.batch * count, heads=group))
 
 
 def _stored(inputs: Inputs, launch: Launch) -> Inputs:

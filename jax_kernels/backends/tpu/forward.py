@@ -28,7 +28,7 @@ def forward(launch: Launch, given: Inputs) -> list[Array]:
     inputs = {"query": launch.per_query(query, launch.queries), "key": launch.per_key(key, launch.keys)}
     inputs["value"] = launch.per_key(value, launch.values)
     if sinks is not None or launch.is_chunked:
-        first = -jnp.inf if sinks is None else jnp.tile(sinks, launch.scope.batch)[:, None, None, None]
+        first = -jnp.inf if sinks is None else jnp.tile(sinks, len(query) // len(sinks))[:, None, None, None]
         state = softmax.begin(launch.terms, jnp.full(statistic.shape, first, statistic.dtype))
         inputs["row_max_before"], inputs["row_sum_before"] = map(launch.per_query, state)
     before, out, others = launch.summed_over_chunks("out", launch.outs, launch.result_dtype(query))

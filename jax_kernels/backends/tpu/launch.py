@@ -85,7 +85,7 @@ class Launch:
         is_shared = array.shape[0] < self.scope.batch * self._key_heads  # by the examples
 
         def index(at: Point) -> Any:
-            return lax.rem(at.key_head, self._key_heads) if is_shared else at.key_head, *layout.index(at.chunk)
+            return lax.rem(at.key_head, array.shape[0]) if is_shared else at.key_head, *layout.index(at.chunk)
 
         return Block(array, self._spec((None, *layout.block()), index))
 

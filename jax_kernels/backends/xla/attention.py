@@ -15,15 +15,27 @@ from jax_kernels.backends.softmax import Running, matmul
 from jax_kernels.backends.xla.lists import ListWalk
 from jax_kernels.backends.xla.steps import Row, Step, Walk
 from jax_kernels.backends.xla.tiles import TileWalk
+from jax_kernels.plan.planner import TILE
 from jax_kernels.problem import Problem
 from jax_kernels.records import Cotangents, Gradients, Inputs, Saved
 
 GATHERS = True
 _FOLDS = 8
+_QUERY_MOVE, _KEY_MOVE = 40, 40  # what a CPU pays, in pairs, to move one head's query, or a key
 
 
 def decodes(problem: Problem, inputs: Inputs) -> bool:
     return problem.address.is_pool
+
+
+def list_cost(problem: Problem, inputs: Inputs) -> float:
+    lists, scope = problem.lists, problem.scope
+    if lists is None or lists.is_map:
+        return math.inf
+    listed, fetch = lists.blocks.shape[2] * lists.block_size, _KEY_MOVE / lists.group
+    by_block = _QUERY_MOVE / lists.block_size + fetch * min(scope.kv_len / scope.q_len / listed, 1)
+    stacked = min(scope.q_len, TILE) * (lists.group if lists.blocks.shape[0] == scope.batch else 1)
+    return float((1 + (fetch if lists.is_by_query else by_block)) / (1 + _KEY_MOVE / stacked))
 
 
 def _folded_max(logits: Array, axis: int, keepdims: bool) -> Array:

@@ -30,7 +30,8 @@ class ListWalk(Walk):
         self.terms = replace(problem.terms, in_base_2=problem.terms.scales_first)  # as in the tiles' walk
         if self.lists.blocks.size >= 2**31:
             raise ValueError("a call's lists must number under 2**31 blocks; pass fewer examples at a time.")
-        self.schedule = (ByQuery if self.lists.is_by_query else ByBlock)(self.lists, problem.scope.kv_len, width)
+        way = ByQuery if self.lists.is_by_query else ByBlock
+        self.schedule = way(self.lists, problem.scope.kv_len, width, problem.target)
 
     def to_rows(self, x: Array, padding: float = 0) -> Array:
         x = x.reshape(-1, self.lists.group, self.problem.scope.q_len, math.prod(x.shape[3:]))
