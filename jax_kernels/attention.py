@@ -14,6 +14,7 @@ from jax_kernels.backends import Backend, Kernels, softmax
 from jax_kernels.backends.softmax import Running
 from jax_kernels.biases.separation import WithBiases
 from jax_kernels.compose.bands import InBands
+from jax_kernels.compose.bricks import InBricks
 from jax_kernels.compose.contained import Contained
 from jax_kernels.compose.lists import WithLists
 from jax_kernels.compose.shards import OnEachShard, OnOneShard
@@ -132,7 +133,7 @@ def _composed(options: Options, problem: Problem, inputs: Inputs, is_forward: bo
         key, value = (problem.address(x, inputs.pages).in_order(x) for x in (inputs.key, inputs.value))
         problem, inputs = replace(problem, address=Contiguous), inputs._replace(key=key, value=value)
     of_tiles = around(kernels, TILE if name == "pallas_tpu" and not decodes else 1, in_bands=needs_order)
-    backend = WithLists(of_tiles, kernels, around)
+    backend = WithLists(InBricks(of_tiles, kernels.GATHERS), kernels, around)
     if options.shards is None:
         return WithFaults(backend), problem, inputs
     return (OnOneShard if options.shards.is_local else OnEachShard)(backend, options.shards), problem, inputs

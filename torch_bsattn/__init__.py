@@ -3,7 +3,7 @@
 from torch_bsattn._transports import jax_import as _jax_import  # noqa: F401 - before all else that imports jax
 
 # isort: split
-from torch_bsattn import _released, hf, masks  # noqa: F401 - it opens what earlier releases stored
+from torch_bsattn import _released, diffusers, hf, masks  # noqa: F401 - it opens what earlier releases stored
 from torch_bsattn._calls.flex import flex_attention
 from torch_bsattn._calls.matmul import block_sparse_matmul, sampled_block_matmul
 from torch_bsattn._calls.module import BlockSparseAttention
@@ -21,6 +21,7 @@ __all__ = [
     "block_sparse_attention",
     "block_sparse_matmul",
     "check_tpu",
+    "diffusers",
     "estimate",
     "flex_attention",
     "hf",

@@ -62,6 +62,14 @@ def integer(name: str, value: object, low: int | None = 0) -> int:
     return operator.index(size(name, value, low))
 
 
+def for_each_axis(name: str, value: object, axes: int) -> tuple[int, ...]:
+    """Positive ints, from one for all the axes or one for each."""
+    given = value if isinstance(value, (tuple, list)) else [value] * axes
+    if len(given) != axes:
+        raise ValueError(f"{name} is {value}, but the grid has {axes} axes; pass an int, or one for each axis.")
+    return tuple([integer(name, x, 1) for x in given])
+
+
 def flag(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value

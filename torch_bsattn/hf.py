@@ -4,9 +4,8 @@ import re as _re
 from collections.abc import Mapping as _Mapping
 from typing import Any as _Any
 
-from torch_bsattn import _checks
+from torch_bsattn import _checks, _on_import
 from torch_bsattn._geometry import meshes as _meshes
-from torch_bsattn._hf import on_import as _on_import
 from torch_bsattn._hf import saving as _saving
 from torch_bsattn._hf.pattern import Patterns as _Patterns
 from torch_bsattn._mask.conversions import AnyMask as _AnyMask

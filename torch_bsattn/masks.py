@@ -1,9 +1,12 @@
 """Masks to build attention patterns from. True means attend; combine them with `&`, `|` and `~`."""
 
+import math as _math
 from collections.abc import Callable as _Callable
+from collections.abc import Sequence as _Sequence
 
 import torch as _torch
 
+from jax_kernels.limits import MAX_LENGTH as _MAX_LENGTH
 from torch_bsattn import _checks
 from torch_bsattn._mask import operands as _operands
 from torch_bsattn._mask import syntax as _syntax
@@ -24,6 +27,7 @@ __all__ = [
     "from_mask_mod",
     "global_tokens",
     "key_padding",
+    "neighborhood",
     "sliding_window",
     "topk_blocks",
 ]
@@ -42,6 +46,37 @@ def sliding_window(*, left: int, right: int = 0) -> _Mask:
     first, last = _apply("sub", _Q, min(left, _ENDLESS)), _apply("add", _Q, min(right, _ENDLESS)) if right else _Q
     source = _apply("and", _apply("ge", _KV, first), _apply("le", _KV, last))
     return _Mask(f"sliding_window(left={left}, right={right})", source)
+
+
+def neighborhood(
+    grid: int | _Sequence[int],
+    window: int | _Sequence[int],
+    *,
+    stride: int | _Sequence[int] = 1,
+    dilation: int | _Sequence[int] = 1,
+    start: int = 0,
+) -> _Mask:
+    """NATTEN's mask on a `grid` of one to three axes, whose tokens lie in row-major order from position `start` on.
+
+    The options are ints, or one int for each axis. On an axis of n tokens, query i sees the `window` keys from
+    `clamp(min(i // stride * stride + stride // 2, n - 1) - window // 2, 0, n - window)` on, or all if there are fewer.
+    With a `dilation`, that holds within each class of positions modulo it. Tokens before or after the grid, such as a
+    prompt's, see all and are seen by all.
+    """
+    sizes = _checks.for_each_axis("grid", grid, len(grid) if isinstance(grid, (tuple, list)) else 1)
+    start = _checks.integer("start", start)
+    if not 1 <= len(sizes) <= 3 or start + _math.prod(sizes) > _MAX_LENGTH:
+        raise ValueError(
+            f"grid is {sizes}, from {start} on; pass one to three axes that end within {_MAX_LENGTH} tokens."
+        )
+    named = ("window", window), ("stride", stride), ("dilation", dilation)
+    options = [_checks.for_each_axis(name, value, len(sizes)) for name, value in named]
+    axes = []
+    for size, side, step, spacing in zip(sizes, *options):  # noqa: B905 - dynamo
+        spacing = min(spacing, size)  # these bounds change no pair, and keep the arithmetic within int32
+        axes.append([size, min(side, size), min(step, 2 * (size // spacing + 1)), spacing])
+    label = f"neighborhood({sizes}, {options[0]}, stride={options[1]}, dilation={options[2]}, start={start})"
+    return _Mask(label, _syntax.neighborhood(start, axes))
 
 
 def global_tokens(count_or_bool_tensor: int | _torch.Tensor) -> _Mask:

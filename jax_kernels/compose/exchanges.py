@@ -1,7 +1,7 @@
 """How the tokens of a sharded sequence reach the shard that works on them, and their results get back.
 
 Each of `count` shards owns `span` consecutive tokens, and works on a *view* of `length` tokens. The methods
-that move tokens run where `AXIS` names the shards. `block` is the number of tokens that one element of the axis stands for.
+that move tokens run where `AXIS` names the shards. One element of an array's axis stands for `block` tokens.
 """
 
 from __future__ import annotations

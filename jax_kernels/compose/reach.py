@@ -70,7 +70,7 @@ def choose(problem: Problem, count: int, has_every_key: bool = False) -> Plan:
             return Plan(queries, halo)
 
     has_documents = any(x.op == "eq" and x.is_pairwise and not x.is_static for x in mask.walk())
-    is_uneven = has_documents or reached.sum(1).max() * count > _UNEVEN * reached.sum()
+    is_uneven = (has_documents or reached.sum(1).max() * count > _UNEVEN * reached.sum()) and not scope.grid
     is_ring = keys.span >= SHORTEST_RING and not has_every_key
     stripes = [_stripes(own, problem, side, by_distance) for own, side in ((queries, "q"), (keys, "kv"))]
     if is_ring:
@@ -81,7 +81,7 @@ def choose(problem: Problem, count: int, has_every_key: bool = False) -> Plan:
 
 
 def _stripes(own: Own, problem: Problem, side: str, by_distance: bool) -> Striped | None:
-    """The widest that suit, if any do. Tiles of scattered tokens would spoil a map of blocks, and a grid."""
+    """The widest that suit, if any do. Tiles of scattered tokens would spoil a map of blocks."""
     blocks = list(_lookup_blocks(problem.terms.mask, problem.scope, side))
     widest = 1 if by_distance else math.lcm(_TILE, *filter(None, blocks))
     for stripe in (widest >> halvings for halvings in range(widest.bit_length())):

@@ -77,7 +77,8 @@ class _Sharded(Backend):
         problem = replace(problem, scope=scope)
         plan = reach.choose(problem, self.shards.sequence, has_every_key)
         even = {
-            side: Own(count, ceil_div(scope.sizes[side], count)) for side, count in zip("bh", self.shards, strict=False)
+            side: Own(count, ceil_div(scope.sizes[side], count))
+            for side, count in zip("bh", self.shards[:2], strict=True)
         }
 
         def of_shard(number: Array) -> Backend:

@@ -15,6 +15,7 @@ from jax_kernels.arrays import Array
 from jax_kernels.compose import reach
 from jax_kernels.compose.exchanges import Gathered, Own
 from jax_kernels.expr.faults import Fault
+from jax_kernels.expr.neighborhoods import Neighborhood
 from jax_kernels.expr.nodes import TRUE, Expr, H, apply, constant, rewrite
 from jax_kernels.expr.scope import BlockLists, Documents, Scope, in_blocks
 from jax_kernels.plan import hidden
@@ -70,6 +71,13 @@ class View:
             exists = apply("and", exists, division.exists(Expr(side), self._number[side]))
             if division.count * division.span > scope.sizes[side]:
                 exists = apply("and", exists, apply("lt", self._own(Expr(side)), scope.sizes[side]))
+        self._grid = scope.grid
+        if scope.grid and not all(_is_whole(self._divisions[side]) for side in ("q", "kv")):  # it starts anywhere
+            outer = scope.grid.axes[0]
+            self._grid = Neighborhood(
+                0,
+                (outer._replace(size=outer.size + scope.kv_len * outer.size // scope.grid.size), *scope.grid.axes[1:]),
+            )
         self._documents = None
         if scope.documents and _is_whole(self._divisions["kv"]):
             self._documents = Documents(*map(self._own, scope.documents[:4]), scope.documents.layout)  # type: ignore[call-arg, arg-type]
@@ -101,7 +109,7 @@ class View:
             for whole, x in zip((self._tables[piece.table] for piece in self.slices), own, strict=True)
         ]
         batch, heads, q_len, kv_len = (division.length for division in self._divisions.values())
-        scope = Scope(batch, heads, q_len, kv_len, tables, self._likely, self._extents, self._documents)
+        scope = Scope(batch, heads, q_len, kv_len, tables, self._likely, self._extents, self._documents, self._grid)
         return replace(self._problem, scope=scope, learned=self.learned)
 
     def at(self, numbers: Numbers) -> Problem:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_kernels.arrays import Array, pad_to_multiple
-from jax_kernels.expr.nodes import CONSTANTS, Expr, apply, rewrite
+from jax_kernels.expr.nodes import CONSTANTS, Expr, apply, quickly, rewrite
 from jax_kernels.expr.scope import Scope
 
 # Made from a position in fewer cycles than it takes to fetch a feature.
@@ -44,6 +44,7 @@ def is_hoisted(node: Expr) -> bool:
 
 def count(expr: Expr) -> int:
     """How many features it is cut into."""
+    expr = quickly(expr)
     tops = {arg for node in expr.walk() if node.is_pairwise for arg in node.args}
     return sum(map(is_hoisted, tops | {expr}))
 
@@ -70,5 +71,5 @@ def cut(exprs: Sequence[Expr], scope: Scope, q_multiple: int, kv_multiple: int) 
             return None
         return pad_to_multiple(jnp.stack(jnp.broadcast_arrays(*vectors[side]), axis=2), multiple, mode="edge")
 
-    inner = tuple(rewrite(expr, hoist) for expr in exprs)
+    inner = tuple(rewrite(quickly(expr), hoist) for expr in exprs)
     return Cut(inner, stack("q", q_multiple), stack("kv", kv_multiple))

@@ -143,6 +143,11 @@ def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
     return visit(expr)
 
 
+def quickly(expr: Expr) -> Expr:
+    """Without the forms that only planning reads."""
+    return rewrite(expr, lambda node: node.args[0] if node.op == "quick" else None)
+
+
 def dependents(expr: Expr, source: Expr) -> set[Expr]:
     """The nodes of `expr` whose values follow from that of `source`."""
 
@@ -263,6 +268,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "pow": _named("power"),
     "floor": _named("floor"),
     "within": lambda xp, x, low, high: x,  # a promise, for `ranges`
+    "quick": lambda xp, quick, plain: quick,  # one test in two forms: for kernels, and for `ranges`
     "to_int": lambda xp, x: _cast(xp, x, np.int32),
     "to_float": lambda xp, x: _cast(xp, x, np.float32),
 }

@@ -15,6 +15,7 @@ import numpy as np
 
 from jax_kernels.arrays import Array, ceil_div
 from jax_kernels.expr import block_maps, distances
+from jax_kernels.expr.neighborhoods import Axis, Neighborhood
 from jax_kernels.expr.nodes import KV, SCORE, TRUE, B, Expr, H, Q, apply, constant, rewrite
 from jax_kernels.expr.scope import BlockLists, Documents, Scope
 from jax_kernels.limits import MAX_LENGTH, MAX_POSITION, MAX_SHIFT
@@ -163,6 +164,8 @@ class Reader:
                 return context.arguments[node]
             case bool() | int() | float():
                 return constant(node)
+            case ["neighborhood", start, *sides]:
+                return self._neighborhood(Neighborhood(start, tuple(Axis(*side) for side in sides)), context)
             case ["group", count]:
                 size = max(self._scope.heads // max(count, 1), 1)
                 return context.arguments["h"] if size == 1 else apply("floordiv", context.arguments["h"], size)
@@ -180,6 +183,15 @@ class Reader:
                 args = tuple(constant(0) if size == 1 else self._read(index, context) for index, size in axes)
                 return Expr("take_constant" if isinstance(array, np.ndarray) else "take", args, number)
         return apply(node[0], *(self._read(arg, context) for arg in node[1:]))
+
+    def _neighborhood(self, grid: Neighborhood, context: _Context) -> Expr:
+        scope, q, kv = self._scope, self._value("q", context), context.arguments["kv"]
+        if (q, kv) != (Q, KV) or scope.extents:
+            return grid.mask(q, kv, has_others=True)
+        if scope.kv_len < grid.start + grid.size:
+            raise grid.too_long(scope.kv_len)
+        scope.grid = scope.grid or grid
+        return grid.mask(q, kv, has_others=max(scope.q_len, scope.kv_len) > grid.size)
 
     def _table(self, table: Any, context: _Context) -> int:
         match table:

@@ -195,7 +195,7 @@ _RULES: dict[str, Callable[..., Interval | None]] = {
 
 def is_exact(expr: Expr) -> bool:
     """Whether its bounds are sure to the last bit, and NumPy gives the values that a device does."""
-    exact = _RULES.keys() - {*_INEXACT, "sin", "cos", "erf", "atan2", "kept"} | {"within"}
+    exact = _RULES.keys() - {*_INEXACT, "sin", "cos", "erf", "atan2", "kept"} | {"within", "quick"}
     return all(node.op in exact or node.op not in OPERATIONS for node in expr.walk())
 
 
@@ -206,6 +206,8 @@ def bound(xp: Any, op: str, *args: Interval | None) -> Interval | None:
         return Interval(xp.maximum(x.low, low.low), xp.minimum(x.high, high.high))  # type: ignore[union-attr]
     if op in ("limb0", "learned", "with_slope", "flat_with", "narrowed"):  # to within a rounding
         return args[0]
+    if op == "quick":
+        return args[1]
     if op == "is_negative":
         return MAYBE
     op, args = (op[len("float64_") :], args[::3]) if op.startswith("float64_") else (op.removeprefix("rounded_"), args)

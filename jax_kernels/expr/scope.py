@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kernels.arrays import Array, namespace
+from jax_kernels.expr.neighborhoods import Neighborhood
 from jax_kernels.expr.nodes import B, Expr, H, apply, constant, evaluate, rewrite
 from jax_kernels.expr.typed import HALVES
 
@@ -28,7 +29,7 @@ def in_blocks(index: Expr) -> tuple[Expr, int]:
 
 @dataclass(frozen=True, eq=False)
 class BlockLists:
-    """A table that stands for a bool map of [..., q_blocks, blocks], which `block_maps.mapped` makes if it is needed."""
+    """A table that stands for a bool map of [..., q_blocks, blocks], which `block_maps.mapped` makes at need."""
 
     indices: Annotated[Array, "... q_blocks k"]  # int32; a number that is no block's names nothing
     block_size: int  # in keys
@@ -69,6 +70,7 @@ class Scope:
     likely: dict[Expr, Expr] = field(default_factory=dict)  # constants to tune for, for run-time values
     extents: dict[str, Expr] = field(default_factory=dict)  # how many of "q" and "kv" are real, if some are padding
     documents: Documents | None = None
+    grid: Neighborhood | None = None  # on which the tokens may lie; it only sways their order in the kernels
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -65,6 +65,8 @@ class Classifier:
     def _truth(self, node: Expr, select: Select, known: dict[Expr, Interval | None]) -> Interval:
         if node.is_pairwise and node.op in ("and", "or", "not"):
             result = ranges.bound(self._xp, node.op, *(self._truth(arg, select, known) for arg in node.args))
+        elif node.op == "quick":
+            result = self._truth(node.args[1], select, known)
         elif lookups.is_irregular(node, self._scope):
             result = _select(self._by_evaluation(node), select)
         else:

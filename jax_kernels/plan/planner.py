@@ -40,7 +40,9 @@ def tile_side(mask: Expr, scope: Scope) -> int:
     """For a backend that has a choice: smaller for a map whose blocks would leave most of a whole tile masked."""
     divisors = (node.args[1] for node in mask.walk() if node.op == "floordiv" and "kv" in node.reads)
     has_small_blocks = any(divisor.op == "int" and 1 < divisor.value < TILE for divisor in divisors)
-    return _FINE_TILE if has_small_blocks and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else TILE
+    return (
+        _FINE_TILE if has_small_blocks and not scope.grid and max(scope.q_len, scope.kv_len) <= _FINE_LENGTH else TILE
+    )
 
 
 def plan(mask: Expr, scope: Scope, target: Target, q_tile: int, kv_tile: int, chunk_tiles: int = 0) -> Schedule:

@@ -136,7 +136,7 @@ def test_long_blocks_a_score_function_dropout_and_garbage_in_the_tpu_kernels(wal
     (q, kv), indices, slopes = positions(24, 330), random_lists((24, 1), 330, 300), torch.tensor([0.01, 0.03])
     tensors, allowed = inputs(1, 2, 24, 330, walk, kv_heads=1), chosen_by(indices, 300, 2, 330) & (kv < 320)
     mask = masks.from_block_indices(indices, (1, 300)) & masks.key_padding(kv[0] < 320)
-    with mock.patch.object(seeds, "draw", lambda device: torch.tensor([1, 2]).int()):
+    with mock.patch.object(seeds, "draw", return_value=torch.tensor([1, 2]).int()):
         blank = torch.zeros(1, 2, 330, 1), torch.eye(330).expand(1, 2, -1, -1)
         keep = 2.0 * (bsa.block_sparse_attention(blank[0][:, :, :24], *blank, dropout_p=0.5) > 0)
         options = {"score_mod": lambda s, b, h, q, kv: s + slopes[h] * (q - kv), "dropout_p": 0.5, "backend": backend}

@@ -10,8 +10,7 @@ import torch
 import torch_bsattn as bsa
 from tests.support.hf_models import CONFIGS, SPARSE, V5, build, paligemma, text, transformers
 from tests.support.isolated import run_python
-from torch_bsattn import masks
-from torch_bsattn._hf import on_import
+from torch_bsattn import _on_import, masks
 from torch_bsattn._hf.pattern import REGISTERED
 from torch_bsattn._mask import stored, syntax
 
@@ -82,7 +81,7 @@ def test_a_function_runs_when_its_module_is_imported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.meta_path", [*sys.meta_path])
     seen = []
-    on_import.when_imported("imported_late", lambda module: seen.append(module.value))
+    _on_import.when_imported("imported_late", lambda module: seen.append(module.value))
     assert not seen
     importlib.import_module("imported_late")
     assert seen == [3]

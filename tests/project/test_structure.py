@@ -57,16 +57,16 @@ def test_transports_know_nothing_of_attention():
 def test_public_names():
     assert set(torch_bsattn.__all__) == {
         "BlockSparseAttention", "Mask", "block_sparse_attention", "block_sparse_matmul", "check_tpu",
-        "estimate", "flex_attention", "hf", "masks", "sampled_block_matmul", "varlen_attn",
+        "diffusers", "estimate", "flex_attention", "hf", "masks", "sampled_block_matmul", "varlen_attn",
     }  # fmt: skip
     modules = {path.stem for path in (ROOT / "torch_bsattn").glob("[!_]*.py")}
-    assert modules == {"hf", "masks"}
+    assert modules == {"diffusers", "hf", "masks"}
 
 
 def test_public_results_are_typed():
     found = [
         getattr(module, name)
-        for module in (torch_bsattn, torch_bsattn.masks, torch_bsattn.hf)
+        for module in (torch_bsattn, torch_bsattn.masks, torch_bsattn.hf, torch_bsattn.diffusers)
         for name in module.__all__
     ]
     found += [x for kind in found if inspect.isclass(kind) for name, x in vars(kind).items() if name[0] != "_"]

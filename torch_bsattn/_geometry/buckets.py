@@ -102,10 +102,7 @@ def _may_pad(options: Options, inputs: Inputs) -> bool:
     is_short = max(inputs.query.shape[2], inputs.key.shape[2]) <= LONGEST
     is_eager = inputs.query.device.type in ("cpu", "cuda") and options.shards is None
     return (
-        is_eager
-        and is_short
-        and not addressing.load(options.address).is_pool
-        and not syntax.depends_on_length(options.mask)
+        is_eager and is_short and not addressing.load(options.address).is_pool and not syntax.fixes_length(options.mask)
     )
 
 

@@ -79,7 +79,7 @@ class Division(Undivided):
         return own, self._keys("key", key), self._keys("value", value)
 
     def sizes(self, own: Sizes) -> Sizes:
-        return Sizes(*self._shape, self._kv_len)
+        return Sizes(*(*self._shape, self._kv_len))
 
     def placement(self) -> str:
         """It is the same in every process."""
@@ -131,7 +131,7 @@ class Division(Undivided):
         return Results(*[placed(x) for x in own])
 
     def _keys(self, name: str, tensor: Any) -> Tensor:
-        """Those of this shard's examples and heads: its own stretch of them, or all if they are not sharded by length."""
+        """Those of this shard's examples and heads: its own stretch, or all unless they are sharded by length."""
         if not is_dtensor(tensor):
             raise TypeError(f"query is a DTensor but {name} is not; pass three of one kind.")
         self._check_mesh(name, tensor)
@@ -183,7 +183,7 @@ class Division(Undivided):
             raise ValueError(f"{name} is on {tensor.device_mesh} but query is on {self._mesh}; use one mesh.")
 
     def _check_in_order(self, name: str, size: int, axis: int) -> None:
-        """Only the last shards may be short. Two axes of the mesh, which divide one after the other, may leave others."""
+        """Two axes of the mesh divide one after the other, which may leave a short shard before the last ones."""
         parts, span = [size], ceil_div(size, self._counts[axis])
         for count in [self._mesh.size(of_mesh) for of_mesh, divided in enumerate(self._divides) if divided == axis]:
             parts = [part for whole in parts for part in _chunks(whole, ceil_div(whole, count), count)]

@@ -8,7 +8,6 @@ not know. The pattern's tensors, if it has any, lie in `<name>.safetensors`.
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -90,7 +89,7 @@ def _packed(patterns: Patterns) -> tuple[str, dict[str, Any], bytes]:
 
 
 def _name_of(entry: Any, data: bytes) -> str:
-    return PREFIX + hashlib.sha256(json.dumps(entry, sort_keys=True).encode() + data).hexdigest()[:16]
+    return PREFIX + stored.digest(entry, data)
 
 
 def _add_patterns(path: Path, names: dict[str, Any], packed: dict[str, tuple[str, dict[str, Any], bytes]]) -> None:

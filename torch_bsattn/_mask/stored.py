@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import functools
+import hashlib
 import json
 from typing import Any
 
@@ -58,6 +60,27 @@ def from_plain(stored: Any, tensors: dict[str, Tensor]) -> Mask:
     mask.__setstate__(restored(stored))
     _check_functions(mask)
     return mask
+
+
+def to_text(mask: Mask) -> dict[str, Any]:
+    """The same with its tensors in it, as safetensors in base 64, and a digest that shows any damage."""
+    import safetensors.torch
+
+    tensors: dict[str, Tensor] = {}
+    parts = [to_plain(mask, tensors), base64.b64encode(safetensors.torch.save(tensors)).decode()]
+    return {"structure": parts[0], "tensors": parts[1], "digest": digest(parts)}
+
+
+def from_text(stored: dict[str, Any]) -> Mask:
+    import safetensors.torch
+
+    if digest([stored["structure"], stored["tensors"]]) != stored["digest"]:
+        raise ValueError("it was damaged or edited")
+    return from_plain(stored["structure"], safetensors.torch.load(base64.b64decode(stored["tensors"])))
+
+
+def digest(plain: Any, data: bytes = b"") -> str:
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode() + data).hexdigest()[:16]
 
 
 def _check_functions(mask: Mask) -> None:

@@ -26,6 +26,7 @@ meaning needs a migration in `_released.py`.
     ["bounded", x]                        x, but empty for a query outside the rows that x spans
     ["spans", length, x]                  x, which has so many rows
     ["checked", x, where, cause, text]    x, which is undefined `where`; `jax_kernels.expr.faults` explains the rest
+    ["neighborhood", start, axis...]      that mask; an axis is [size, window, stride, dilation]
     ["routed", rule...]                   the blocks that `topk_blocks` chooses from two operands, a query and a key
     ["here"]                              true; it stands for such a node in the rest of its mask
     ["mask_mod" or "score_mod", script]   a recorded function of `flex.script`; its tensors are its operands
@@ -111,6 +112,10 @@ def bigbird(*numbers: int) -> str:
     return apply("bigbird", *numbers)
 
 
+def neighborhood(start: int, axes: Sequence[Sequence[int]]) -> str:
+    return apply("neighborhood", start, *["[" + ", ".join([f"{x}" for x in axis]) + "]" for axis in axes])
+
+
 def by_blocks(table: str | int, rank: int, block_size: tuple[int, int], groups: int | None = None, row: str = Q) -> str:
     """Reads a map of blocks [..., q_blocks, kv_blocks], whose leading axes broadcast to [B, H], or to [B, groups]."""
     rows, columns = min(block_size[0], MAX_LENGTH), min(block_size[1], MAX_LENGTH)
@@ -173,6 +178,26 @@ def has_checks(source: str) -> bool:
 def counts_key_blocks(source: str) -> bool:
     """Whether the call's number of keys decides which blocks there are."""
     return not _words(source).isdisjoint(("bigbird", "listed"))
+
+
+def fixes_length(source: str) -> bool:
+    """Whether the call's own number of keys must be known: it lays a pattern out, or must hold a whole grid."""
+    return depends_on_length(source) or ("neighborhood" in _words(source) and "at" not in _words(source))
+
+
+@torch.compiler.assume_constant_result
+def grids(source: str) -> tuple[tuple[int, ...], ...]:
+    """The start and the sizes of each neighbourhood."""
+    found: list[tuple[int, ...]] = []
+    _rewritten(
+        source, lambda x, *_: found.append((x[1], *(axis[0] for axis in x[2:]))) if x[0] == "neighborhood" else None
+    )
+    return tuple(found)
+
+
+@torch.compiler.assume_constant_result
+def with_grids_at(source: str, start: int) -> str:
+    return _rewritten(source, lambda node, *_: [node[0], start, *node[2:]] if node[0] == "neighborhood" else None)
 
 
 def has_functions(source: str) -> bool:

@@ -23,7 +23,7 @@ _MOST_QUERIES = 16
 def plan(options: Options, inputs: Inputs) -> host.Kept | None:
     batch, heads, q_len, width = inputs.query.shape
     is_plain = options.address == "contiguous" and not options.dropout_p and options.shards is None
-    if q_len > _MOST_QUERIES or not is_plain or syntax.depends_on_length(options.mask):
+    if q_len > _MOST_QUERIES or not is_plain or syntax.fixes_length(options.mask):
         return None
     operands = [(x.float() if x.is_floating_point() else x).numpy(force=True) for x in inputs.operands]
     sizes = batch, heads, q_len, inputs.key.shape[2], inputs.key.shape[1]

@@ -63,7 +63,7 @@ def _function(jaxpr: Any, constants: dict[Any, Any], eqns: list[Any], inputs: li
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in dict.fromkeys(x for x in atoms if not isinstance(x, core.Literal))]
+    return list(dict.fromkeys(x for x in atoms if not isinstance(x, core.Literal)))
 
 
 class _Program:

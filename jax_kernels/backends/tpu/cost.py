@@ -12,7 +12,7 @@ from jax_kernels.arrays import ceil_div, pad_to_multiple
 from jax_kernels.backends.tpu import budget, pair_tables
 from jax_kernels.backends.tpu.ladder import abreast, best_ladder
 from jax_kernels.backends.tpu.tiling import CELL, RowShape, Tiling, Workload
-from jax_kernels.expr.nodes import OPERATIONS, Expr
+from jax_kernels.expr.nodes import OPERATIONS, Expr, quickly
 from jax_kernels.plan import typical
 from jax_kernels.problem import Problem
 
@@ -97,10 +97,10 @@ def _best_for(
 
 def _may_stack(problem: Problem) -> bool:
     """Stacked heads share their lists and their keys' features."""
-    nodes = (node for expr in problem.terms.exprs for node in expr.walk())
+    nodes = (node for expr in problem.terms.exprs for node in quickly(expr).walk())
     per_head_keys = any(not node.is_pairwise and {"h", "kv"} <= node.reads for node in nodes)
     return "h" not in problem.terms.mask.reads and not per_head_keys
 
 
 def _operations(expr: Expr) -> int:
-    return sum(node.is_pairwise and (node.op in OPERATIONS or node.is_take) for node in expr.walk())
+    return sum(node.is_pairwise and (node.op in OPERATIONS or node.is_take) for node in quickly(expr).walk())

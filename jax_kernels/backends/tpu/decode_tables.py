@@ -13,7 +13,7 @@ from jax_kernels.arrays import Array, pad_to_multiple
 from jax_kernels.backends.tpu.tiling import CELL
 from jax_kernels.biases.kinds import Bias
 from jax_kernels.expr import features, lookups
-from jax_kernels.expr.nodes import CONSTANTS, Expr, apply, rewrite
+from jax_kernels.expr.nodes import CONSTANTS, Expr, apply, quickly, rewrite
 from jax_kernels.expr.scope import Scope
 
 SUBLANES = 8
@@ -48,7 +48,7 @@ def cut(exprs: Sequence[Expr], scope: Scope, group: int) -> _Tables:
             found[side].append(words if side == "keys" else in_rows(words, group))
         return leaves.get(node)
 
-    inner = tuple(rewrite(expr, hoist) for expr in exprs)
+    inner = tuple(rewrite(quickly(expr), hoist) for expr in exprs)
     return _Tables(inner, *(jnp.stack(jnp.broadcast_arrays(*x), 2) if x else None for x in found.values()))
 
 

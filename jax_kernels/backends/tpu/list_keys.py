@@ -40,7 +40,7 @@ class InPieces:
         self._widths, self._features = (key.shape[2], value.shape[2]), 0 if features is None else features.shape[1]
         self._is_unrolled = problem.target.platform == "tpu"
         self.scratch: dict[str, Any] = {}
-        self.arrays, self.sums = self._stored(*(pad_to_multiple(x, CELL) for x in (key, value)), features)
+        self.arrays, self.sums = self._stored(pad_to_multiple(key, CELL), pad_to_multiple(value, CELL), features)
 
     def _stored(self, key: Array, value: Array, features: Array | None) -> tuple[dict[str, Array], dict[str, Any]]:
         """(arrays of [heads * chunks, ...], the shapes of one chunk's gradients)."""

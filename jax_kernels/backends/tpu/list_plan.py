@@ -151,7 +151,9 @@ def cost(problem: Problem, inputs: Inputs) -> float:
         return math.inf
     assert size is not None
     widths, itemsize = [x.shape[3] for x in (inputs.key, inputs.value)], kernel_dtype(inputs.query).itemsize
-    of_tiles, work = (Workload(True, 1, *map(x, widths), itemsize).work for x in (stored_width, filled_width))
+    of_tiles, work = (
+        Workload(True, 1, x(widths[0]), x(widths[1]), itemsize).work for x in (stored_width, filled_width)
+    )
     moved = sum(map(filled_width, widths)) / (2 * CELL)
     (_, units, count), reach = lists.blocks.shape, 1 - min(scope.q_len, scope.kv_len) / 2 / scope.kv_len
     count, reach = (count * DENSITY, 1) if lists.is_map else (count, reach)

@@ -1,4 +1,4 @@
-"""Runs a function once a module is imported. Importing transformers ourselves would cost every user seconds."""
+"""Runs a function once a module is imported. To import it ourselves would cost every user seconds."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""What `diffusers.apply` does to a model."""
