@@ -11,6 +11,7 @@ nav:
   - varlen.md
   - migrating.md
   - transformers.md
+  - video.md
   - spmd.md
   - estimate.md
   - check_tpu.md

@@ -8,12 +8,16 @@ Each token mixes three branches by gates that it predicts:
 
 The method is that of Yuan et al. (2025), arXiv:2502.11089, simplified: the summaries' blocks do not overlap, and the
 branches share their keys and values.
+
+Without a TPU, `--device xla --backend pallas_tpu --steps 0` makes the check through the TPU's kernels, interpreted.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import functools
+import importlib
 import sys
 from collections.abc import Sequence
 
@@ -31,8 +35,11 @@ BAND = 1024  # queries that rank the summaries at once
 class NativeSparseAttention(nn.Module):
     """Causal self-attention, from [B, L, width] to the same. A key head's query heads share their selection."""
 
-    def __init__(self, width: int, heads: int, kv_heads: int, block: int, selected: int, window: int) -> None:
+    def __init__(
+        self, width: int, heads: int, kv_heads: int, block: int, selected: int, window: int, backend: str = "auto"
+    ) -> None:
         super().__init__()
+        self.attention = bsa.BlockSparseAttention(enable_gqa=True, backend=backend)
         self.block, self.selected, self.window, self.head_width = block, selected, window, width // heads
         self.query, self.gates, self.out = nn.Linear(width, width), nn.Linear(width, 3 * heads), nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * kv_heads * self.head_width)
@@ -69,7 +76,7 @@ class NativeSparseAttention(nn.Module):
             (key_value, masks.from_block_indices(lists, (1, block)) & masks.causal()),
             (key_value, masks.sliding_window(left=self.window - 1)),
         )
-        return [bsa.block_sparse_attention(query, *keys, mask, enable_gqa=True) for keys, mask in patterns]
+        return [self.attention(query, *keys, mask) for keys, mask in patterns]
 
 
 class DenseTwin(NativeSparseAttention):
@@ -97,22 +104,45 @@ def difference_from_dense(module: NativeSparseAttention, x: Tensor) -> float:
     return max(((ours - dense).abs().max() / dense.abs().max()).item() for ours, dense in zip(*results, strict=True))
 
 
-def main(argv: Sequence[str] | None = None) -> float:
+def modelled_seconds(chip: str, length: int = 1 << 16) -> tuple[float, float]:
+    """(of the three branches, of dense attention): a training step of the paper's 16 heads on one key head."""
+    module = NativeSparseAttention(16 * 128, 16, 1, block=64, selected=15, window=512)
+    own = torch.arange(length)[:, None] // module.block
+    lists = torch.cat([own, (torch.rand(length, module.selected) * own).long()], 1)[None, None]
+    shapes = (1, 16, length, 128), (2, 1, 1, length, 128), (2, 1, 1, length // module.block, 128)
+    tensors = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
+    sparse = bsa.estimate(functools.partial(module.branches, lists=lists), *tensors, chip=chip)
+    dense = bsa.estimate(lambda query, pair: module.attention(query, *pair, masks.causal()), *tensors[:2], chip=chip)
+    return sparse.seconds, dense.seconds
+
+
+def main(argv: Sequence[str] | None = None) -> float | None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--chip", default="v5e", help="for the modelled times")
     args = parser.parse_args(argv)
-
-    def layer() -> NativeSparseAttention:
-        return NativeSparseAttention(retrieval.WIDTH, 2, 1, retrieval.BLOCK, retrieval.ROUTED, retrieval.BLOCK)
+    if args.device == "xla":
+        importlib.import_module("torch_xla.backends").set_mat_mul_precision("highest")
 
     torch.manual_seed(args.seed)
-    length = (retrieval.PASSAGES + retrieval.ROUNDS) * retrieval.BLOCK
-    difference = difference_from_dense(layer(), torch.randn(retrieval.BATCH, length, retrieval.WIDTH))
+    module = NativeSparseAttention(16 * 32, 16, 1, block=64, selected=2, window=64, backend=args.backend)
+    difference = difference_from_dense(module.to(args.device), torch.randn(1, 2048, 16 * 32).to(args.device))
     print(f"The output and the gradients differ from dense attention's by {difference:.1e} of their size.")
     if not difference < 1e-5:
         sys.exit("That is more than float32's rounding.")
-    accuracy = retrieval.accuracy_after_training("nsa", layer, args.steps, args.seed)
+    sparse, dense = (1e3 * seconds for seconds in modelled_seconds(args.chip))
+    print(
+        f"Modelled on {args.chip}, a step on 64k tokens takes {sparse:.0f} ms, and with dense attention {dense:.0f} ms."
+    )
+    if not args.steps:
+        return None
+
+    sizes = retrieval.WIDTH, 2, 1, retrieval.BLOCK, retrieval.ROUTED, retrieval.BLOCK
+    layer = functools.partial(NativeSparseAttention, *sizes, args.backend)
+    accuracy = retrieval.accuracy_after_training("nsa", layer, args.steps, args.seed, args.device)
     print(f"\nRight answers on new sequences: {accuracy:.1%}, where guessing gets {1 / retrieval.ANSWERS:.1%}.")
     return accuracy
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -74,21 +75,25 @@ class Reader(nn.Module):
         return self.predict(self.attention(embedded)[:, PASSAGES * BLOCK :])
 
 
-def accuracy_after_training(name: str, make_layer: Callable[[], nn.Module], steps: int, seed: int) -> float:
+def accuracy_after_training(
+    name: str, make_layer: Callable[[], nn.Module], steps: int, seed: int, device: str = "cpu"
+) -> float:
     torch.manual_seed(seed)
-    model, generator = Reader(make_layer), torch.Generator().manual_seed(seed)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    model, generator = Reader(make_layer).to(device), torch.Generator().manual_seed(seed)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, capturable=device == "xla")
     start = time.perf_counter()
     for step in range(1, steps + 1):
-        tokens, answers = batch(generator)
+        tokens, answers = (x.to(device) for x in batch(generator))
         loss = F.cross_entropy(model(tokens).mT, answers)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        if device == "xla":
+            importlib.import_module("torch_xla").sync()
         if step % 100 == 0:
             print(f"{name:<8} step {step:>4}  loss {loss.item():.3f}  {time.perf_counter() - start:.0f} s")
     with torch.no_grad():
-        tests = [batch(generator) for _ in range(TEST_BATCHES)]
+        tests = [[x.to(device) for x in batch(generator)] for _ in range(TEST_BATCHES)]
         return torch.cat([model(tokens).argmax(2) == answers for tokens, answers in tests]).float().mean().item()
 
 

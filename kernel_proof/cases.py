@@ -102,6 +102,8 @@ def _masks() -> Iterator[Case]:
             yield Case(family, case.name, step(case.q_shape, case.kv_shape, case.mask), _TUNED)
     window = masks.sliding_window(left=100) | masks.global_tokens(4)
     yield Case("positions", "a ragged window", step((1, 2, 200, 64), (1, 1, 200, 64), window))
+    video = masks.neighborhood((9, 30, 52), (3, 9, 9), start=77)
+    yield Case("positions", "a neighborhood in bricks", step((1, 2, 77 + 9 * 30 * 52, 128), None, video), _TUNED)
     ragged = (2, 2, 333, 16), (2, 1, 333, 16)
     yield Case("documents", "16 wide", step(*ragged, _documents(2, 333) & masks.causal()))
     shifted = masks.from_blocks(_flags(2, 9, 13), 16).shift(7)

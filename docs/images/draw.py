@@ -1,4 +1,4 @@
-"""Draws the gallery of docs/masks.md into this folder: `python docs/images/draw.py`."""
+"""Draws the pictures of masks into this folder: `python docs/images/draw.py`."""
 
 from pathlib import Path
 
@@ -66,10 +66,30 @@ def mask_mods():
     return {fn.__name__: masks.from_mask_mod(fn) for fn in functions}
 
 
-def draw(name, gallery):
-    figure = Figure(figsize=(10, 6.4), layout="constrained")
-    for ax, (title, mask) in zip(figure.subplots(2, 4).flat, gallery.items(), strict=True):
-        mask.plot(1, 1, LENGTH, LENGTH, tile=TILE, ax=ax)
+def neighborhoods():
+    """As the user's tokens lie, and as the kernels see them, in bricks of one tile."""
+    video, image = ((4, 16, 32), (4, 4, 4)), ((32, 64), (8, 8))
+    kinds = {
+        "32 x 64, window 13": (*image, {"window": 13}),
+        "4 x 16 x 32, window 7": (*video, {"window": 7}),
+        "window 12, stride 4": (*video, {"window": 12, "stride": 4}),
+    }
+    in_rows, in_bricks = {}, {}
+    for title, (grid, brick, options) in kinds.items():
+        in_rows[f"{title}\nrow-major"] = mask = masks.neighborhood(grid, **options)
+        split = [n for size, side in zip(grid, brick, strict=True) for n in (size // side, side)]
+        order = (
+            torch.arange(4 * LENGTH).view(split).permute(*range(0, len(split), 2), *range(1, len(split), 2)).flatten()
+        )
+        pairs = mask.to_dense(1, 1, len(order), len(order))[0, 0][order[:, None], order]
+        in_bricks[f"{title}\nin bricks of {brick}"] = masks.from_blocks(pairs, 1)
+    return in_rows | in_bricks
+
+
+def draw(name, gallery, length=LENGTH, tile=TILE):
+    figure = Figure(figsize=(1.25 * len(gallery), 6.4), layout="constrained")
+    for ax, (title, mask) in zip(figure.subplots(2, len(gallery) // 2).flat, gallery.items(), strict=True):
+        mask.plot(1, 1, length, length, tile=tile, ax=ax)
         ax.set(xticks=[], yticks=[], xlabel="", ylabel="")
         ax.set_title(title, fontsize=10)
         legend = ax.get_legend()
@@ -83,3 +103,4 @@ def draw(name, gallery):
 if __name__ == "__main__":
     draw("built_in", built_in())
     draw("mask_mods", mask_mods())
+    draw("neighborhoods", neighborhoods(), 4 * LENGTH, 2 * TILE)

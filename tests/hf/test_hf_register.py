@@ -9,6 +9,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_bsattn as bsa
+from jax_kernels import limits
+from jax_kernels.expr import block_maps
 from tests.support.hf_models import (
     CACHE,
     EXPANDERS,
@@ -74,6 +76,17 @@ def test_gradients_under_a_pattern(backend):
     model = build("llama", "sparse")
     got = logits_and_gradients(model, lambda m: m(text(), position_ids=positions_of(*rows)).logits)
     assert_matches(got, build("llama", "eager"), one_by_one(text(), rows, under(PATTERNS["window"][1])))
+
+
+@pytest.mark.default_stack
+def test_a_patterns_lists_for_each_token_are_walked_with_no_map(monkeypatch):
+    lists, rows = torch.stack([Q[:, 0] // 4, Q[:, 0] // 12], 1), ([13, 27], [22, 18])
+    monkeypatch.setattr(block_maps, "listed", None)
+    monkeypatch.setattr(limits, "TABLE_BYTES", 512)
+    bsa.hf.register(masks.from_block_indices(lists, (1, 4)), name="listed")
+    got = logits_and_gradients(build("llama", "listed"), lambda m: m(text(), position_ids=positions_of(*rows)).logits)
+    allowed = (lists[..., None] == KV // 4).any(1)
+    assert_matches(got, build("llama", "eager"), one_by_one(text(), rows, under(allowed)))
 
 
 def test_bigbird_is_laid_out_for_the_true_length_and_refuses_any_other():

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torch_bsattn as bsa
 from jax_kernels import limits
+from jax_kernels.backends.tpu import lists as tpu_lists
 from tests.support import mask_mods
 from tests.support.inside import lowered
 from tests.support.isolated import ROOT
@@ -240,3 +242,15 @@ def test_native_sparse_attention_matches_its_dense_twin_and_retrieves(monkeypatc
         monkeypatch.setattr(nsa.retrieval, name, value)
     monkeypatch.setattr(nsa, "BAND", 24)
     assert nsa.main(["--steps", "60"]) > 0.9
+
+
+@pytest.mark.release
+@pytest.mark.xla
+def test_native_sparse_attention_goes_through_the_tpus_kernels_for_lists(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    nsa = importlib.import_module("nsa")
+    monkeypatch.setattr(nsa, "modelled_seconds", lambda chip: (1, 1))
+    with mock.patch.object(tpu_lists, "Sheets", wraps=tpu_lists.Sheets) as sheets:
+        nsa.main(["--device", "xla", "--backend", "pallas_tpu", "--steps", "0"])
+    assert sheets.call_count >= 2
+    assert "differ from dense" in capsys.readouterr().out

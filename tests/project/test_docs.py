@@ -9,7 +9,7 @@ from tests.support.isolated import LOOPBACK, ROOT, run_python
 
 pytestmark = pytest.mark.release
 
-OPTIONAL = ("torch_xla", "torchax", "transformers")
+OPTIONAL = ("torch_xla", "torchax", "transformers", "diffusers")
 
 
 def programs():

@@ -40,9 +40,10 @@ def test_the_loss_falls(capsys):
 
 
 @pytest.mark.release
-def test_under_torchrun():
+@pytest.mark.parametrize("sizes", [[], ["--length", "2048", "--window", "2048"]], ids=["neighbours", "ring"])
+def test_under_torchrun(sizes):
     launch = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    flags = [*SMALL, "--device", "cpu", "--steps", "3", "--mesh", "sequence=2", "--text", "examples/train.py"]
+    flags = [*SMALL, *sizes, "--device", "cpu", "--steps", "3", "--mesh", "sequence=2", "--text", "examples/train.py"]
     command = [*launch, "--local-addr", "127.0.0.1", "examples/train.py", *flags]
     output = run_python(f"from torch.distributed import run; run.main({command})", **LOOPBACK)
     assert output.count("the first 3 steps match the dense twin") == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from unittest import mock
 
 import pytest
@@ -15,8 +16,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torch_bsattn as bsa
 from jax_kernels import limits
-from jax_kernels.compose import reach, ring
+from jax_kernels.compose import bricks, reach, ring
 from tests.support.biases import score_mod_of, tables_of
+from tests.support.neighborhoods import dense_neighborhood
 from tests.support.reference import assert_as_accurate, dense_attention, inputs, positions, with_gradients
 from torch_bsattn import masks
 from torch_bsattn._transports import collectives
@@ -137,6 +139,17 @@ def case_fewer_key_heads_than_shards_and_uneven_examples_and_heads():
             return attend_under(None, sinks=sinks)(query, key, value)
 
         check(attend, dense_attention, tensors, [own, of_keys, of_keys, (WHOLE, WHOLE)])
+
+
+def case_a_neighborhood_by_heads_and_by_a_sequence_that_is_cut_inside_a_frame():
+    mask, allowed = masks.neighborhood((5, 12, 17), (3, 5, 5)), dense_neighborhood((5, 12, 17), (3, 5, 5))
+    with mock.patch.object(bricks, "_WORTH", math.inf):
+        check(
+            attend_under(mask),
+            lambda *x: dense_attention(*x, allowed=allowed),
+            inputs(1, 2, 1020, width=8),
+            [(HEADS, SEQUENCE)] * 3,
+        )
 
 
 def case_lists_stay_lists():

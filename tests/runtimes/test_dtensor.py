@@ -25,4 +25,4 @@ torch.multiprocessing.start_processes(process, nprocs={count}, start_method="for
 def test_on_several_processes(tmp_path):
     count = 4
     output = run_python(PROCESSES.format(store=tmp_path / "store", count=count), **LOOPBACK)
-    assert output.count(" passed") == 11 * count
+    assert output.count(" passed") == 12 * count

@@ -1,6 +1,7 @@
 """`diffusers.apply`, against each model's own attention under the same dense mask."""
 
 import copy
+import importlib
 import json
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import torch_bsattn as bsa
 from tests.support.diffusers_models import FAMILIES, PROMPT, WINDOW, DenseMask, build, inputs_of
-from tests.support.isolated import run_python
+from tests.support.isolated import ROOT, run_python
 from tests.support.reference import assert_as_accurate
 from torch_bsattn import masks
 
@@ -159,3 +160,10 @@ def test_without_the_library_a_saved_model_does_not_load(tmp_path):
         import torch_bsattn
         assert diffusers.AutoModel.from_pretrained({str(tmp_path)!r}).torch_bsattn.layers == (0, 1)
     """)
+
+
+@pytest.mark.release
+def test_the_example_differs_from_the_models_own_attention_only_under_a_smaller_window(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    main, small = importlib.import_module("video").main, ["--frames", "9", "--height", "96", "--width", "128"]
+    assert main([*small, "--window", "3", "6", "8"]) < 1e-6 < 1e-4 < main([*small, "--window", "1", "3", "3"])

@@ -12,7 +12,7 @@ from torch import Tensor
 Given = dict[str, Any]  # the arguments of a model's forward
 
 
-class Family(NamedTuple):
+class Architecture(NamedTuple):
     blocks: tuple[str, ...]  # the model's lists of them
     attention: str  # of a block
     grid: Callable[[Any, Given], tuple[int, ...]]  # from the config
@@ -73,15 +73,15 @@ def _grid_of_ids(ids: Tensor) -> tuple[int, int]:
 
 _BOTH = ("transformer_blocks", "single_transformer_blocks")
 FAMILIES = {
-    "WanTransformer3DModel": Family(("blocks",), "attn1", _of_wan),
-    "HunyuanVideoTransformer3DModel": Family(_BOTH, "attn", _of_hunyuan, "after"),
-    "FluxTransformer2DModel": Family(_BOTH, "attn", _of_flux, "before", has_flat_input=True),
-    "LTXVideoTransformer3DModel": Family(_BOTH[:1], "attn1", _of_ltx, has_flat_input=True),
-    "CogVideoXTransformer3DModel": Family(_BOTH[:1], "attn1", _of_cogvideo, "before"),
+    "WanTransformer3DModel": Architecture(("blocks",), "attn1", _of_wan),
+    "HunyuanVideoTransformer3DModel": Architecture(_BOTH, "attn", _of_hunyuan, "after"),
+    "FluxTransformer2DModel": Architecture(_BOTH, "attn", _of_flux, "before", has_flat_input=True),
+    "LTXVideoTransformer3DModel": Architecture(_BOTH[:1], "attn1", _of_ltx, has_flat_input=True),
+    "CogVideoXTransformer3DModel": Architecture(_BOTH[:1], "attn1", _of_cogvideo, "before"),
 }
 
 
-def of(model: object) -> Family:
+def of(model: object) -> Architecture:
     for kind in type(model).__mro__:
         if kind.__name__ in FAMILIES:
             return FAMILIES[kind.__name__]

@@ -134,6 +134,14 @@ def _long_keys(device: str) -> Trial:
     return attention(shapes=[(1, 1, length, 64) for length in (128, 66_000, 66_000)])  # past any chip's chunk
 
 
+def _chosen(device: str, heads: int, queries: int, keys: int, block: int) -> Trial:
+    """In shapes at which every chip walks the lists."""
+    lists = torch.randint(keys // block, (queries, 3), generator=torch.Generator().manual_seed(0))
+    allowed = (lists[..., None] == torch.arange(keys) // block).any(1)
+    shapes = [(1, heads, queries, 128), (1, 1, keys, 128), (1, 1, keys, 128)]
+    return attention(masks.from_block_indices(lists.to(device), (1, block)), allowed, shapes=shapes)
+
+
 def _decoding(device: str) -> Trial:
     kv, shapes = torch.arange(1000), [(2, 8, 2, 64), (2, 2, 1000, 64), (2, 2, 1000, 64)]
     distance = torch.tensor([[998], [999]]) - kv
@@ -199,6 +207,10 @@ FAMILIES = {
     "long keys": Family("calls with more keys than the chip's VMEM holds", _long_keys, torch.float32),
     "decoding": Family("calls with up to 32 queries on 512 keys or more", _decoding),
     "paged caches": Family("calls of varlen_attn with block_table or num_splits=1", _paged),
+    "chosen blocks": Family(
+        "calls with blocks for each token, or of under 128 tokens", lambda x: _chosen(x, 16, 128, 8192, 64)
+    ),
+    "chosen keys": Family("calls with single keys for each token", lambda x: _chosen(x, 64, 64, 4096, 1)),
     "wide heads": Family("calls with heads wider than 256, or with keys that a batch shares", _wide_heads),
     "biases by token": Family("calls whose score_mod learns a value for each head or token", _by_token, torch.float32),
     "biases by distance": Family("calls whose score_mod reads a table by distance", _by_distance, torch.float32),

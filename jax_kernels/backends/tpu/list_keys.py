@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jax_kernels.arrays import Array, ceil_div, pad_to_multiple
-from jax_kernels.backends.tpu.list_plan import Cell, Sizes
+from jax_kernels.backends.tpu.list_plan import Cell, ListSizes
 from jax_kernels.backends.tpu.tiling import CELL, filled_width
 from jax_kernels.problem import Problem
 
@@ -33,7 +33,7 @@ class CellKeys(NamedTuple):
 class InPieces:
     """For the walk by block: [pieces, keys, width]."""
 
-    def __init__(self, problem: Problem, size: Sizes, key: Array, value: Array, features: Array | None) -> None:
+    def __init__(self, problem: Problem, size: ListSizes, key: Array, value: Array, features: Array | None) -> None:
         """The key and the value are [heads, Lkv, width], and the features [heads, count, Lkv]."""
         assert problem.lists is not None
         self._size, self._block_size, self._length = size, problem.lists.block_size, key.shape[1]

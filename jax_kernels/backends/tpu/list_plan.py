@@ -48,7 +48,7 @@ _OWNER = 60_000  # to start an owner's operations
 _WIDE_UNIT = 1.25  # a wider matrix unit speeds tiles up more than lists
 
 
-class Sizes(NamedTuple):
+class ListSizes(NamedTuple):
     rows: int  # of a unit
     units: int  # in a cell
     keys: int  # likewise
@@ -84,7 +84,7 @@ def _share(total: int, most: int) -> int:
     return int(ceil_div(total, ceil_div(total, most))) if most > 0 else 0
 
 
-def sizes(problem: Problem, inputs: Inputs, is_backward: bool) -> Sizes | None:
+def sizes(problem: Problem, inputs: Inputs, is_backward: bool) -> ListSizes | None:
     """None if the chip has no room. A band is buffered twice, and a chunk once."""
     lists, scope, chip = problem.lists, problem.scope, problem.target.chip
     assert lists is not None
@@ -122,7 +122,7 @@ def sizes(problem: Problem, inputs: Inputs, is_backward: bool) -> Sizes | None:
     step_rows = min(_STEP_ROWS * 2 * CELL // (width + v_width), _STEP_UNITS * rows, chip.vmem_bytes >> 15)
     step_rows = step_rows if problem.target.platform == "tpu" else _INTERPRETED_STEP_ROWS
     cells = 2 if lists.is_by_query else max(1, step_rows // filled_width(in_cell * rows))
-    found = Sizes(rows, in_cell, keys, pieces, cells, band, 0, ceil_div(units, band), 0, lists.is_by_query)
+    found = ListSizes(rows, in_cell, keys, pieces, cells, band, 0, ceil_div(units, band), 0, lists.is_by_query)
     most = (room - found.held * rows * row_bytes) // piece_bytes - 1
     if lists.is_by_query:
         chunk = _share(blocks, most // pieces) * pieces
@@ -181,7 +181,7 @@ class _Layout(NamedTuple):
     end: int
 
 
-def _layout(size: Sizes, lists: Lists) -> _Layout:
+def _layout(size: ListSizes, lists: Lists) -> _Layout:
     count = size.chunk if lists.is_map else lists.blocks.shape[2] * size.pieces
     members = size.keys if size.is_by_query else size.units
     runs = size.band * size.chunks if size.is_by_query else size.chunk * (1 if lists.is_map else size.chunks)
@@ -199,7 +199,7 @@ class Cell(NamedTuple):
 class Sheets:
     """A map has a *section* of sheets for each chunk, and lists have one for all. No choice can overflow them."""
 
-    def __init__(self, lists: Lists, size: Sizes, kv_len: int, target: Target) -> None:
+    def __init__(self, lists: Lists, size: ListSizes, kv_len: int, target: Target) -> None:
         self._size, self._layout, self._target = size, _layout(size, lists), target
         chosen = pad_to_multiple(lists.blocks, size.bands * size.band, 1, constant_values=-1)
         if lists.is_map:
