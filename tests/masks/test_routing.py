@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import torch_bsattn as bsa
 from jax_kernels import limits
-from jax_kernels.backends.tpu import lists as tpu_lists
+from jax_kernels.backends.tpu import list_plan
 from tests.support import mask_mods
 from tests.support.inside import lowered
 from tests.support.isolated import ROOT
@@ -250,7 +250,7 @@ def test_native_sparse_attention_goes_through_the_tpus_kernels_for_lists(monkeyp
     monkeypatch.syspath_prepend(ROOT / "examples")
     nsa = importlib.import_module("nsa")
     monkeypatch.setattr(nsa, "modelled_seconds", lambda chip: (1, 1))
-    with mock.patch.object(tpu_lists, "Sheets", wraps=tpu_lists.Sheets) as sheets:
+    with mock.patch.object(list_plan, "Sheets", wraps=list_plan.Sheets) as sheets:
         nsa.main(["--device", "xla", "--backend", "pallas_tpu", "--steps", "0"])
     assert sheets.call_count >= 2
     assert "differ from dense" in capsys.readouterr().out

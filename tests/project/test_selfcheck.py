@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import torch_bsattn as bsa
-from jax_kernels.backends.tpu import lists
+from jax_kernels.backends.tpu import list_plan
 from jax_kernels.target import CHIPS
 from tests.support.isolated import ROOT, run_on_tpu_host
 from torch_bsattn import __main__ as command
@@ -82,7 +82,7 @@ def test_each_family_holds_on_a_lazy_device_as_on_the_cpu(name, device):
 @pytest.mark.parametrize(("name", "is_by_query"), [("chosen blocks", False), ("chosen keys", True)])
 def test_the_families_of_lists_reach_their_own_kernels(name, is_by_query, chip):
     trial = families.FAMILIES[name].build("cpu")
-    with mock.patch.object(lists, "Sheets", wraps=lists.Sheets) as sheets:
+    with mock.patch.object(list_plan, "Sheets", wraps=list_plan.Sheets) as sheets:
         bsa.estimate(trial.ours, *(x.bfloat16() for x in trial.leaves.values()), chip=chip)
     assert {call.args[1].is_by_query for call in sheets.call_args_list} == {is_by_query}
 

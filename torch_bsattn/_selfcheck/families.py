@@ -136,7 +136,7 @@ def _long_keys(device: str) -> Trial:
 
 def _chosen(device: str, heads: int, queries: int, keys: int, block: int) -> Trial:
     """In shapes at which every chip walks the lists."""
-    lists = torch.randint(keys // block, (queries, 3), generator=torch.Generator().manual_seed(0))
+    lists = torch.randint(keys // block, (queries, max(128 // block, 2)), generator=torch.Generator().manual_seed(0))
     allowed = (lists[..., None] == torch.arange(keys) // block).any(1)
     shapes = [(1, heads, queries, 128), (1, 1, keys, 128), (1, 1, keys, 128)]
     return attention(masks.from_block_indices(lists.to(device), (1, block)), allowed, shapes=shapes)
@@ -210,7 +210,7 @@ FAMILIES = {
     "chosen blocks": Family(
         "calls with blocks for each token, or of under 128 tokens", lambda x: _chosen(x, 16, 128, 8192, 64)
     ),
-    "chosen keys": Family("calls with single keys for each token", lambda x: _chosen(x, 64, 64, 4096, 1)),
+    "chosen keys": Family("calls with single keys for each token", lambda x: _chosen(x, 64, 40, 8192, 1)),
     "wide heads": Family("calls with heads wider than 256, or with keys that a batch shares", _wide_heads),
     "biases by token": Family("calls whose score_mod learns a value for each head or token", _by_token, torch.float32),
     "biases by distance": Family("calls whose score_mod reads a table by distance", _by_distance, torch.float32),
