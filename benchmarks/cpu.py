@@ -1,6 +1,6 @@
 """Times the CPU backend beside compiled FlexAttention and masked SDPA: float32, 8 heads of 64.
 
-    python -m benchmarks.cpu [--only speed bias scaling overhead] [--device xla] [--json]
+    python -m benchmarks.cpu [--only speed causal packed bias scaling overhead] [--device xla] [--json]
 
 FlexAttention has no backward on a CPU, so it is the peer of the forward, and SDPA that of a training step.
 Run it on an idle machine: XLA joins its threads after each operation, and so suffers most from a busy one.
@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -90,6 +92,37 @@ def speed(length: int, device: str, repeats: int) -> Rows:
             }
         )
     return rows
+
+
+def causal(length: int, device: str, repeats: int) -> Rows:
+    """A training step beside SDPA's own causal kernel, up to `length`."""
+    rows = []
+    for dtype, tokens in itertools.product((torch.float32, torch.bfloat16), (length // 4, length // 2, length)):
+        case = Case("causal", tokens)
+        tensors = peers.inputs(case, WIDTH, dtype, "cpu")
+        steps = {
+            "step": _finished(peers.training(peers.ours(case, device), [x.to(device) for x in tensors]), device),
+            "sdpa": peers.training(functools.partial(F.scaled_dot_product_attention, is_causal=True), tensors),
+        }
+        peers.assert_agree(steps)
+        best = peers.best_seconds(steps, repeats)
+        times = {f"{name}_ms": 1e3 * seconds for name, seconds in best.items()}
+        rows.append({"dtype": str(dtype), "tokens": tokens, **times, "x_sdpa": best["sdpa"] / best["step"]})
+    return rows
+
+
+def packed(length: int, device: str, repeats: int) -> Rows:
+    """A causal training step of `varlen_attn` on twice the length, and on those sequences ten times over."""
+    lengths, steps = torch.from_numpy(np.bincount(Case("", 2 * length).document_ids[0])), {}
+    for times in (1, 10):
+        starts, longest = F.pad(lengths.repeat(times).cumsum(0), (1, 0)).int().to(device), int(lengths.max())
+        options = {"cu_seq_q": starts, "cu_seq_k": starts, "max_q": longest, "max_k": longest, "window_size": (-1, 0)}
+        tensors = torch.randn(4, 2 * length * times, 8, WIDTH).to(device)
+        steps[tensors.shape[1]] = _finished(
+            peers.training(functools.partial(bsa.varlen_attn, **options), tensors), device
+        )
+    best = peers.best_seconds(steps, min(repeats, 2) + 1)  # the first turn compiles
+    return [{"tokens": tokens, "step_ms": 1e3 * s, "x_time": s / best[2 * length]} for tokens, s in best.items()]
 
 
 def bias(length: int, device: str, repeats: int) -> Rows:
@@ -181,7 +214,7 @@ def overhead(length: int, device: str, repeats: int) -> Rows:
     return rows
 
 
-SECTIONS = {"speed": speed, "bias": bias, "scaling": scaling, "overhead": overhead}
+SECTIONS = {"speed": speed, "causal": causal, "packed": packed, "bias": bias, "scaling": scaling, "overhead": overhead}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -18,7 +18,13 @@ def listed(indices: Array, kv_blocks: int) -> Array:
     """[..., q_blocks, k] block numbers as a bool [..., q_blocks, kv_blocks]. Others than these name nothing."""
 
     def compared(indices: Array) -> Array:
-        return (indices[..., None] == jnp.arange(kv_blocks, dtype=jnp.int32)).any(-2)
+        """With 32 blocks in a word, so that a number meets a 32nd as many."""
+        shift = ((kv_blocks - 1) // 32).bit_length()
+        bits = jnp.where((indices >= 0) & (indices < kv_blocks), 1 << (indices >> shift & 31), 0)
+        is_own = (indices & (1 << shift) - 1)[..., None] == jnp.arange(1 << shift, dtype=jnp.int32)
+        words = lax.reduce(jnp.where(is_own, bits[..., None], 0), np.int32(0), lax.bitwise_or, (indices.ndim - 1,))
+        blocks = words[..., None, :] >> jnp.arange(32, dtype=jnp.int32)[:, None] & 1
+        return blocks.reshape(*indices.shape[:-1], 32 << shift)[..., :kv_blocks] == 1
 
     def scattered(indices: Array) -> Array:
         blocks = jnp.zeros((*indices.shape[:-1], kv_blocks), bool)

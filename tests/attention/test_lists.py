@@ -203,6 +203,13 @@ def test_lists_of_packed_sequences_are_walked_with_no_map(walk, monkeypatch):
         )
 
 
+@pytest.mark.parametrize("blocks", [1, 32, 33, 200])
+def test_a_tpus_map_of_lists_has_the_listed_blocks(blocks, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda indices, tpu, default: tpu(indices))
+    indices = torch.cat([random_lists((2, 9, 40), blocks, 1), torch.tensor([2**31 - 1, -(2**31)]).expand(2, 9, 2)], 2)
+    assert np.array_equal(block_maps.listed(indices.int().numpy(), blocks), chosen_by(indices, 1, 2, blocks))
+
+
 def test_long_rows_are_sorted_in_pieces():
     rows = np.random.default_rng(0).integers(-9, 99, (3, 75), np.int32)
     assert np.array_equal(sorting.merged_pieces(rows, 8), np.sort(rows))
