@@ -26,7 +26,9 @@ def abstract_mesh(target: Target | None) -> jax.sharding.AbstractMesh:
 
 
 def compiler_options(target: Target) -> dict[str, Any]:
-    """On 0.7.1, XLA:CPU's newer code generator takes twice as long, and its code is no faster."""
+    """On 0.7.1, XLA:CPU's newer code generator takes twice as long, and its code is faster only on one core."""
+    if target.has_one_core:
+        return {"xla_cpu_multi_thread_eigen": False, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     old_cpu = target.platform == "cpu" and jax.__version_info__ < (0, 7, 2)
     return {"xla_cpu_use_fusion_emitters": False} if old_cpu else {}
 

@@ -43,6 +43,7 @@ class Target:
     platform: str  # "cpu", "cuda" or "tpu"
     chip: Chip = UNKNOWN_CHIP  # whose budgets the TPU kernels keep to, in the interpreter too
     interpreter: Hashable = True  # `pallas_call`'s `interpret` for a kernel away from its platform
+    has_one_core: bool = False  # of a CPU whose other cores run other shards
 
     def interpret(self, platform: str) -> Hashable:
         """The `interpret` argument for a Pallas kernel written for `platform`."""

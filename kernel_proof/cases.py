@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from kernel_proof import functions
 from kernel_proof.lowering import Kernel, lower
 from torch_bsattn import _transports, masks
 from torch_bsattn._geometry import buckets
+from torch_bsattn._operator import cores
 
 EVERY_CHIP = tuple(name for name in CHIPS if name != "tpu7x" or jax.__version__ != "0.7.1")  # which predates it
 _TUNED = ("v5e", "v6e")
@@ -47,7 +49,11 @@ class Case:
             then(exported)
             return [torch.zeros(x.shape, dtype=getattr(torch, x.dtype.name)) for x in exported.out_avals]
 
-        with mock.patch.object(_transports, "call", call), mock.patch.object(buckets, "LONGEST", 0):  # as on a TPU
+        with (
+            mock.patch.object(_transports, "call", call),
+            mock.patch.object(buckets, "LONGEST", 0),
+            mock.patch.object(cores, "LEAST_PAIRS", math.inf),
+        ):  # as on a TPU
             self.run()
         return kernels
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from benchmarks.model import tpu_model
 from jax_kernels.records import Cotangents, Saved, flatten
 from jax_kernels.target import CHIPS, Target
 from torch_bsattn import _transports
+from torch_bsattn._operator import cores
 
 
 def training_step(
@@ -32,7 +34,7 @@ def training_step(
         return tuple(torch.zeros_like(tensor) for tensor in tensors[:3])
 
     leaves = [torch.empty(shape, dtype=torch.bfloat16).requires_grad_() for shape in (q_shape, kv_shape, kv_shape)]
-    with mock.patch.object(_transports, "call", record):
+    with mock.patch.object(_transports, "call", record), mock.patch.object(cores, "LEAST_PAIRS", math.inf):
         out = bsa.block_sparse_attention(*leaves, mask, enable_gqa=True, **options)
         torch.autograd.grad(out, leaves, torch.empty_like(out))
     (forward, forward_static, tensors), (backward, backward_static, _) = calls

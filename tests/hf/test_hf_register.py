@@ -79,6 +79,7 @@ def test_gradients_under_a_pattern(backend):
 
 
 @pytest.mark.default_stack
+@pytest.mark.usefixtures("kernels")
 def test_a_patterns_lists_for_each_token_are_walked_with_no_map(monkeypatch):
     lists, rows = torch.stack([Q[:, 0] // 4, Q[:, 0] // 12], 1), ([13, 27], [22, 18])
     monkeypatch.setattr(block_maps, "listed", None)

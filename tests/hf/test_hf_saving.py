@@ -123,6 +123,7 @@ def test_a_loaded_pattern_takes_the_options_of_the_default_name(tmp_path):
 
 
 @pytest.mark.newest_stack
+@pytest.mark.usefixtures("kernels")
 def test_a_trainers_checkpoint_holds_the_pattern(tmp_path):
     bsa.hf.register(SPARSE, name="sparse")
     model, rows = build("llama", "sparse"), [{"input_ids": ids, "labels": ids} for ids in text()]

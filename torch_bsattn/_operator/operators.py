@@ -23,7 +23,7 @@ from torch_bsattn._geometry import buckets, dtensors
 from torch_bsattn._mask import syntax
 from torch_bsattn._mask.flex import lowering
 from torch_bsattn._mask.operands import Sizes, with_bools
-from torch_bsattn._operator import in_place, on_host
+from torch_bsattn._operator import cores, in_place, on_host
 from torch_bsattn._transports import custom_ops, labels, stages
 
 
@@ -86,6 +86,8 @@ def _exchanges(options: attention.Options) -> bool:
 
 def _carry(kernel: Callable[..., Any], options: attention.Options, inputs: Inputs, *others: Any) -> list[Tensor]:
     """Hands the records to a transport."""
+    if split := cores.split_of(options, inputs):
+        return cores.run(split, kernel, options, inputs, *others)
     query, shards, call = inputs.query, options.shards, _transports.call
     if not _exchanges(options):
         options, inputs = in_place.addressed(options, inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -35,6 +36,23 @@ def call(
         results = executable(*[to_jax(tensor, device) for tensor in tensors])
         # JAX may still be reading the inputs, and torch is free to change them once we return.
         return tuple([to_torch(result.block_until_ready()) for result in results])
+
+
+def call_each(
+    fn: JaxFunction, static: Hashable, target: Target, calls: Sequence[Sequence[torch.Tensor]], threads: int
+) -> list[tuple[torch.Tensor, ...]]:
+    """Runs calls of one signature side by side. For each result, it gives that of every call."""
+
+    def run(arrays: list[jax.Array]) -> Any:
+        with isolation.running():
+            return jax.block_until_ready(executable(*arrays))
+
+    with isolation.running(), ThreadPoolExecutor(threads) as pool:
+        device = isolation.cpu_device()
+        executable = _compile(fn, static, target, signature_of(calls[0]), device)
+        handed = functools.cache(lambda tensor: to_jax(tensor, device))  # what they share is copied once at most
+        results = pool.map(run, [list(map(handed, tensors)) for tensors in calls])
+        return [tuple(map(to_torch, arrays)) for arrays in zip(*results, strict=True)]
 
 
 def compile_for(fn: JaxFunction, static: Hashable, target: Target, signature: Signature, device: Any) -> Any:

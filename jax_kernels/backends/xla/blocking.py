@@ -14,6 +14,7 @@ from jax_kernels.arrays import ceil_div
 from jax_kernels.expr.nodes import Expr
 from jax_kernels.expr.scope import Scope
 from jax_kernels.plan.planner import Schedule, tile_side
+from jax_kernels.target import Target
 
 STEP_SCORES = 1 << 18  # 1 MiB of float32
 NARROWEST = 256  # keys in a step; Eigen leaves a narrower matmul to one core
@@ -38,25 +39,29 @@ class Blocking(NamedTuple):
         return self.slots * self.kv_tile
 
 
-def choose(mask: Expr, scope: Scope, kv_heads: int) -> Blocking:
+def step_scores(target: Target) -> int:
+    return STEP_SCORES // 2 if target.has_one_core else STEP_SCORES
+
+
+def choose(mask: Expr, scope: Scope, kv_heads: int, scores: int) -> Blocking:
     side = tile_side(mask, scope)
     q_tile, kv_tile = min(side, scope.q_len), min(side, scope.kv_len)
     mask_batch, mask_heads = scope.groups(mask)
     group = scope.heads // kv_heads if mask_heads == 1 else 1
     sharing = 1 if mask_heads > 1 else kv_heads * (scope.batch if mask_batch == 1 else 1)
     rows = max(group * q_tile, _FETCH_ROWS)
-    heads = _largest_divisor(sharing, STEP_SCORES // (rows * NARROWEST))
-    keys = min(max(STEP_SCORES // (heads * rows), NARROWEST), WIDEST)
+    heads = _largest_divisor(sharing, scores // (rows * NARROWEST))
+    keys = min(max(scores // (heads * rows), NARROWEST), WIDEST)
     if scope.kv_len <= keys:
         return Blocking(q_tile, scope.kv_len, 1, heads, group)
     return Blocking(q_tile, kv_tile, keys // kv_tile, heads, group)
 
 
-def widen(blocking: Blocking, schedule: Schedule) -> Blocking:
+def widen(blocking: Blocking, schedule: Schedule, scores: int) -> Blocking:
     """If the host has the plan: the number of tiles in a step that pads its rows least, and heads to match."""
     if not isinstance(schedule.count, np.ndarray):
         return blocking
-    room = STEP_SCORES // (blocking.group * blocking.q_tile * blocking.kv_tile)  # in tiles, of all heads
+    room = scores // (blocking.group * blocking.q_tile * blocking.kv_tile)  # in tiles, of all heads
     least = max(blocking.slots, min(room // blocking.kv_heads, int(schedule.count.mean()) // 4))
     choices = range(least, max(least, min(room, _MOST_SLOTS)) + 1)
     slots = min(choices, key=lambda slots: slots * ceil_div(schedule.count, slots).sum())

@@ -39,12 +39,12 @@ class TileWalk(Walk):
 
     def __init__(self, problem: Problem, address: Address) -> None:
         self.problem, self.address, self.scope = problem, address, problem.scope
-        mask, scope = problem.terms.mask, problem.scope
-        self.size = size = blocking.choose(mask, scope, address.shape[1])
+        mask, scope, scores = problem.terms.mask, problem.scope, blocking.step_scores(problem.target)
+        self.size = size = blocking.choose(mask, scope, address.shape[1], scores)
         self.schedule = None  # for rows of a single step, where there is nothing to skip
         if scope.kv_len > size.keys:
             self.schedule = plan(mask, scope, problem.target, size.q_tile, size.kv_tile)
-            self.size = size = blocking.widen(size, self.schedule)
+            self.size = size = blocking.widen(size, self.schedule, scores)
         terms = hidden.with_visible(problem, None if self.schedule is None else size.kv_tile).terms
         # XLA:CPU vectorises exp. Its exp2, where it has one, is a call to libm for each element.
         terms = replace(terms, in_base_2=False)
