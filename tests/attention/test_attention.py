@@ -119,9 +119,9 @@ def test_grouped_heads_of_unequal_widths(backend, device):
 @pytest.mark.release_on_xla
 def test_blocks_per_example_and_head_or_a_window(backend, device):
     q, kv = positions(300)
-    layout = torch.rand(2, 2, 7, 7, generator=torch.Generator().manual_seed(0)) < 0.3
-    mask = (masks.sliding_window(left=9) | masks.from_blocks(layout.to(device), 48)) & masks.causal()
-    allowed = ((q - kv <= 9) | layout[:, :, q // 48, kv // 48]) & (kv <= q)
+    layout = torch.rand(2, 2, 7, 15, generator=torch.Generator().manual_seed(0)) < 0.3
+    mask = (masks.sliding_window(left=9) | masks.from_blocks(layout.to(device), (48, 20))) & masks.causal()
+    allowed = ((q - kv <= 9) | layout[:, :, q // 48, kv // 20]) & (kv <= q)
     check(inputs(2, 2, 300, kv_heads=1), mask, allowed, backend=backend, device=device)
 
 

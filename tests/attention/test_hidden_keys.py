@@ -70,7 +70,8 @@ def whole_tiles_and_a_row_with_none():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("case", [padding_in_a_tile, a_cache_past_a_window, a_dense_mask_for_each_head])
-def test_they_may_hold_anything(case, backend):
+def test_they_may_hold_anything_and_need_no_second_pass(case, backend, monkeypatch):
+    monkeypatch.setattr(attention, "Contained", None)
     check(*case(), spoil=True, backend=backend)
 
 
