@@ -307,7 +307,6 @@ class TestModels:
     def test_a_transformers_model_exchanges_only_the_keys_in_its_window_or_its_patterns(self, kind):
         pattern = masks.sliding_window(left=3) | masks.global_tokens(2) if kind == "llama" else None
         bsa.hf.register(pattern, name="sharded", mesh=RING, partition_spec=("x", None, "y", None))
-        bsa.hf.register(pattern, name="whole")
         ids, rows = hf_models.text(), ([13, 27], [22, 18])
 
         def run(model):
@@ -318,9 +317,11 @@ class TestModels:
             assert "all-gather" not in graph
             return logits
 
-        ours, whole = (hf_models.build(kind, name, num_hidden_layers=1) for name in ("sharded", "whole"))
+        ours, eager = (hf_models.build(kind, name, num_hidden_layers=1) for name in ("sharded", "eager"))
+        q, kv = positions(64)
+        under_the_pattern = [hf_models.under((kv >= q - 3) | (kv < 2))] * (kind == "llama")
         got = hf_models.logits_and_gradients(ours.to("xla"), run)
-        torch.testing.assert_close(got, hf_models.logits_and_gradients(whole, hf_models.one_by_one(ids, rows)))
+        hf_models.assert_matches(got, eager, hf_models.one_by_one(ids, rows, *under_the_pattern))
 
     @pytest.mark.release
     def test_the_example_on_a_mesh_matches_its_dense_twin(self, capsys):
